@@ -1,2 +1,2 @@
-# Time the models on the CPU.
+# Measure time and memory on the CPU.
 name: cpu

@@ -1,2 +1,2 @@
-# Time the models on an NVIDIA GPU; another one with device.name=cuda:1.
+# Measure time and memory on an NVIDIA or ROCm GPU. For a second GPU, set device.name=cuda:1.
 name: cuda

@@ -1,2 +1,2 @@
-# Time the models on an Apple GPU.
+# Measure time and memory on an Apple GPU.
 name: mps

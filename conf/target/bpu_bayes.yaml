@@ -3,6 +3,7 @@
 # the row of that name in its RDK Ultra ONNX table. They were read from the fuller Chinese version,
 # docs/07_Advanced_development/04_toolchain_development/intermediate/supported_op_list.md in
 # github.com/D-Robotics/rdk_doc at 0e03fc3. A comment says where the page had to be interpreted.
+# The page's limits on CPU kernels are not checked.
 name: bpu_bayes
 description: Horizon Bayes BPU (RDK Ultra)
 source: https://d-robotics.github.io/rdk_doc/en/Advanced_development/toolchain_development/intermediate/supported_op_list
@@ -19,7 +20,7 @@ accelerator:
     - {fact: kernel, max: 31}
     - {fact: padding, max: 256}
     - {fact: kernel_volume, max: 65535, when: {input_rank: 4}}
-    # The last conv of a subgraph may have 65,536, which `limits` holds it to.
+    # The last conv of a subgraph may have up to 65,536 channels, which `limits` checks.
     - {fact: group_inputs, max: 8192, when: {input_rank: 4, ends_subgraph: false}}
     - {fact: group_outputs, max: 8192, when: {input_rank: 4, ends_subgraph: false}}
     - {fact: stride, max: 256}
@@ -56,7 +57,8 @@ accelerator:
   MatMul:
     - fact: rank_difference
       max: 0
-      reason: its inputs must have equal ranks, which those of a Linear on tokens have not
+      # This puts a Linear on a sequence of tokens on the CPU, although a compiler may rewrite it.
+      reason: the chip needs both inputs to have the same rank. Here they have ranks {input_ranks}
     - {fact: matrix_sides, max: 8192}
     - {fact: matrix_stack, max: 4096}
     - fact: matmul_broadcast
@@ -182,12 +184,12 @@ not_integrated: [  # the rows marked CPU※
   SequenceInsert, SequenceLength, Shrink, SplitToSequence, Unique, Xor,
 ]
 
-# Not in this table: the X3 table's Gemm row says it, and the vendor's YOLO11 sample shows it of
-# the convs at a model's end. A dilated conv only gives int8.
+# This table does not mention int32 outputs. The X3 table's Gemm row does, and the vendor's YOLO11
+# sample shows them for the convs at a model's end. A dilated conv writes only int8.
 int32_outputs: {Conv: {is_dilated: false}, Gemm: {}}
 
 notes:
-  IsNaN: torch's exporter adds it to scaled_dot_product_attention; written-out attention has none
+  IsNaN: torch's exporter adds it to scaled_dot_product_attention; write attention out to avoid it
 
 # The page names no integer types but int8 and int16. That a BPU has no zero points is from
 # 04_toolchain_development/expert/user_guide.md in github.com/D-Robotics/rdk_doc at 0e03fc3.

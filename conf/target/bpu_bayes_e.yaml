@@ -1,5 +1,5 @@
 # Horizon's Bayes-e BPU. Use with: target=bpu_bayes_e, or target=rdk_x5
-# Only what the RDK X5 ONNX table of the page in `source` says otherwise than its RDK Ultra table.
+# This lists only where the RDK X5 ONNX table in `source` differs from the RDK Ultra table.
 # It was read in Chinese, since the English version at 0e03fc3 has no such table:
 # docs/07_Advanced_development/04_toolchain_development/intermediate/supported_op_list.md in
 # github.com/D-Robotics/rdk_doc at 532ca0f. A comment says where the page had to be interpreted.

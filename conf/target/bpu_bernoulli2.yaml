@@ -3,6 +3,7 @@
 # the row of that name in its RDK X3 ONNX table. They were read from the fuller Chinese version,
 # docs/07_Advanced_development/04_toolchain_development/intermediate/supported_op_list.md in
 # github.com/D-Robotics/rdk_doc at 0e03fc3. A comment says where the page had to be interpreted.
+# The page's limits on CPU kernels are not checked.
 name: bpu_bernoulli2
 description: Horizon Bernoulli2 BPU (RDK X3)
 source: https://d-robotics.github.io/rdk_doc/en/Advanced_development/toolchain_development/intermediate/supported_op_list
@@ -44,11 +45,11 @@ accelerator:
     - {fact: dense_volume, max: 32768, when: {ends_subgraph: false}}
     - {fact: dense_volume, max: 65535}
     - {fact: group_outputs, max: 4096}
-  # Their own rows say CPU. But a Gemm takes the map as it is, which leaves them nothing to do.
+  # The rows of these two say CPU. But a Gemm reads the feature map directly, so they do no work.
   Flatten: &part_of_gemm
     - fact: flattens_for_gemm
       one_of: [true]
-      reason: it runs on the CPU, unless it flattens a map for a Gemm
+      reason: the chip takes it only where it flattens a feature map for an accelerated Gemm
   Reshape: *part_of_gemm
   MatMul: [{fact: matmul_form, one_of: [feature × constant, 1×B×M×K × 1×1×K×N]}]
   LSTM: [{fact: sequence_batch, max: 1}]
@@ -108,7 +109,7 @@ on_request:  # the compiler's run_on_bpu
   Softmax:
     - *rank_4
     - {fact: axis, one_of: [1]}
-    - {fact: is_output, one_of: [true], reason: it can only be moved as an output of the model}
+    - {fact: is_output, one_of: [true]}
 
 cpu: [
   Abs, Acos, Acosh, And, ArgMin, Asin, Asinh, Atan, Atanh, Cast, Ceil, Cosh, CumSum, Elu, Equal,
@@ -129,10 +130,10 @@ not_integrated: [  # the rows marked CPU※
 ]
 
 folded_into: {BatchNormalization: [Conv], Relu: [Conv, BatchNormalization]}
-int32_outputs: {Conv: {}, Gemm: {}}  # the Gemm row says it, of a Gemm that runs as a conv
+int32_outputs: {Conv: {}, Gemm: {}}  # from the Gemm row, since a Gemm runs as a conv
 
 notes:
-  IsNaN: torch's exporter adds it to scaled_dot_product_attention; written-out attention has none
+  IsNaN: torch's exporter adds it to scaled_dot_product_attention; write attention out to avoid it
 
 # The page names no integer types but int8 and int16. That a BPU has no zero points is from
 # 04_toolchain_development/expert/user_guide.md in github.com/D-Robotics/rdk_doc at 0e03fc3.

@@ -1,7 +1,7 @@
 # Apple's Core ML, through onnxruntime with ModelFormat=MLProgram. Use with: target=coreml
 # The operators are those in the installed onnxruntime's table. The rules restate that table's notes,
-# but where a comment names a file of onnxruntime/core/providers/coreml/builders in
-# github.com/microsoft/onnxruntime.
+# except where a comment names a file of onnxruntime/core/providers/coreml/builders in
+# github.com/microsoft/onnxruntime. Not every builder is restated, so a device may refuse more.
 name: coreml
 description: onnxruntime's CoreML provider, in the MLProgram format
 source: onnxruntime.tools.mobile_helpers
@@ -29,14 +29,15 @@ accelerator:
   MaxPool: *two_d
   Conv:
     - {fact: input_rank, one_of: [3, 4]}
-    - {fact: computed_inputs, one_of: [0, 1], reason: its bias must be constant}
+    - {fact: computed_inputs, one_of: [0, 1], reason: the chip needs a constant bias}
   ConvTranspose:
-    - &constants {fact: computed_inputs, one_of: [0], reason: only its first input may be computed}
+    - &constants {fact: computed_inputs, one_of: [0],
+                  reason: the chip needs all inputs but the first to be constant}
     - {fact: attribute.auto_pad, one_of: [NOTSET, VALID]}
-    - {fact: attribute.output_shape, max: 0, reason: it may not state an output_shape}
+    - {fact: attribute.output_shape, max: 0, reason: the chip supports no output_shape}
     - {fact: output_padding, max: 0}
   GatherND: [{fact: attribute.batch_dims, one_of: [0]}]
-  Gemm: [{fact: has_constant_weights, one_of: [true], reason: its second input must be constant}]
+  Gemm: [{fact: has_constant_weights, one_of: [true]}]
   Pow: [{fact: input_type, one_of: [float32]}, {fact: weight_type, one_of: [float32]}]
   Reshape: [*constants, {fact: rank, min: 1, max: 5}]  # impl/reshape_op_builder.cc
   Slice: [*constants, {fact: has_open_axis, one_of: [false]}]  # impl/slice_op_builder.cc

@@ -1,8 +1,8 @@
 # Apple's Core ML, through onnxruntime with ModelFormat=NeuralNetwork, the older format.
 # Use with: target=coreml_neuralnetwork
 # The operators are those in the installed onnxruntime's table. The rules restate that table's notes,
-# but where a comment names a file of onnxruntime/core/providers/coreml/builders in
-# github.com/microsoft/onnxruntime.
+# except where a comment names a file of onnxruntime/core/providers/coreml/builders in
+# github.com/microsoft/onnxruntime. Not every builder is restated, so a device may refuse more.
 name: coreml_neuralnetwork
 description: onnxruntime's CoreML provider, in the NeuralNetwork format
 source: onnxruntime.tools.mobile_helpers
@@ -29,11 +29,12 @@ accelerator:
   MaxPool: *two_d
   Conv:
     - {fact: input_rank, one_of: [3, 4]}
-    - &constants {fact: computed_inputs, one_of: [0], reason: only its first input may be computed}
+    - &constants {fact: computed_inputs, one_of: [0],
+                  reason: the chip needs all inputs but the first to be constant}
   DepthToSpace: [{fact: attribute.mode, one_of: [DCR]}]
-  Gather: [{fact: input_ranks, min: 1, reason: its index may not be a scalar}]
+  Gather: [{fact: input_ranks, min: 1, reason: the chip does not support a scalar index}]
   Gemm: &product
-    - {fact: has_constant_weights, one_of: [true], reason: its second input must be constant}
+    - {fact: has_constant_weights, one_of: [true]}
   MatMul: *product
   Pad:
     - {fact: mode, one_of: [constant]}

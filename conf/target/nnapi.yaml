@@ -2,6 +2,8 @@
 # The operators are those in the installed onnxruntime's table. The rules restate that table's notes
 # and the provider's source, for Android 11 and later: in github.com/microsoft/onnxruntime, under
 # onnxruntime/core/providers/nnapi/nnapi_builtin/builders, the file that each comment names.
+# Not every builder is restated, so a device may refuse more. NNAPI also hands back a partition that
+# holds only a Reshape, Flatten or Identity, which is counted here.
 name: nnapi
 description: onnxruntime's NNAPI provider
 source: onnxruntime.tools.mobile_helpers
@@ -15,13 +17,13 @@ removed: [Dropout, Identity]
 folded_into: {BatchNormalization: [Conv]}
 
 limits:
-  # helper.cc, GetQuantizedOpType. Any other operator between quantizers leaves, and they with it.
+  # helper.cc, GetQuantizedOpType. Any other operator between quantizers falls back with them.
   - fact: operator
     one_of: [Add, AveragePool, Concat, Conv, Gemm, MatMul, Mul, Reshape, Resize, Softmax, Transpose,
              QLinearAdd, QLinearAveragePool, QLinearConv, QLinearMatMul, QLinearSigmoid,
              QuantizeLinear, DequantizeLinear]
     when: {is_quantized: true}
-    reason: NNAPI has no quantized form of it
+    reason: the chip has no quantized version of the operator
   # op_builder_helpers.cc, IsQuantizedIOSupported and the two functions before it.
   - {fact: quantized_type, one_of: [uint8]}
   - {fact: activation_scales, max: 1}
@@ -30,7 +32,9 @@ limits:
   - fact: weight_scales
     max: 1
     when: {quantized_weight_type: uint8}
-    reason: &per_channel only a conv's int8 weights may have a scale for each channel
+    reason: &per_channel >-
+      the weights have {weight_scales} scales, but the chip allows more than one only for the int8
+      weights of a conv
   # impl/base_op_builder.cc asks for float32. A few builders add uint8, or int32 indices.
   - {fact: input_type, one_of: [float32, uint8, int32]}
 
@@ -48,7 +52,8 @@ accelerator:
   # impl/conv_op_builder.cc. Weights behind a DequantizeLinear are constant only in a QDQ group.
   Conv:
     - *rank_4
-    - &constants {fact: computed_inputs, one_of: [0], reason: only its first input may be computed}
+    - &constants {fact: computed_inputs, one_of: [0],
+                  reason: the chip needs all inputs but the first to be constant}
     - {fact: is_dilated, one_of: [false], when: {is_grouped: true}}
   # impl/gemm_op_builder.cc. Both become FULLY_CONNECTED, which it gives one scale for the weights.
   Gemm:

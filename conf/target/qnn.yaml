@@ -6,8 +6,8 @@ name: qnn
 description: onnxruntime's QNN provider, on the HTP backend
 source: https://github.com/onnxruntime/onnxruntime-qnn/blob/48949b669b9f03918ce94798c2997371080997b5/docs/execution_providers/QNN-ExecutionProvider.md
 note: >-
-  An operator outside quantizers is taken to run there in float16, as the provider does by default.
-  Its older versions take only quantized models.
+  An operator that is not quantized is assumed to run on the NPU in float16, as is the provider's
+  default. Older versions of the provider take only quantized models.
 provider: true
 computes_in: as_written
 fixes_input_shapes: false
@@ -17,7 +17,7 @@ removed: [Dropout, Identity]
 folded_into: {BatchNormalization: [Conv]}
 
 limits:
-  # The page calls these two the usual types, and vouches for no other.
+  # The page calls these two the usual types, and guarantees no others.
   - {fact: quantized_type, one_of: [uint8, uint16]}
 
 accelerator:
@@ -26,7 +26,8 @@ accelerator:
     - &grouped
       fact: dequantizes_weights
       one_of: [false]
-      reason: &unrounded its weights are quantized, so its input and output must be too, in one type
+      reason: &unrounded >-
+        the weights are quantized, so the chip needs the input and output quantized too, in one type
     - {fact: has_quantized_output, one_of: [true], when: {is_quantized: true}, reason: *unrounded}
   ConvTranspose: *weighted
   Gemm: *weighted

@@ -1,2 +1,2 @@
-# The board, for those who do not know its BPU by name.
+# The board's name, as an alias for the target of its BPU.
 defaults: [bpu_bernoulli2, _self_]

@@ -6,10 +6,14 @@ import argparse
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from pipeline.analysis.placement.facts import FACTS, Kind
+from pipeline.analysis.placement.rules import Rule
+from pipeline.analysis.placement.target import Target
 from pipeline.core.configs.wording import default_words, type_words
 from pipeline.dag.settings import Settings
 from pipeline.quantize.recipe import Recipe
@@ -28,7 +32,8 @@ _INTRODUCTION = f"""\
 
 <!-- Written from the code. After a change there, run: {COMMAND} -->
 
-[Root keys](#root-keys) · [Stages](#stages) · [Tasks](#tasks) · [Recipe](#recipe) · [Findings](#findings) ·
+[Root keys](#root-keys) · [Stages](#stages) · [Tasks](#tasks) · [Recipe](#recipe) ·
+[Target rule file](#target-rule-file) · [Findings](#findings) ·
 [Columns](#columns)
 
 Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALUE`.
@@ -60,7 +65,8 @@ def reference() -> str:
         *(block for name in SETTINGS for block in _task_section(name)),
         "## Recipe",
         "The defaults are those of the recipe `default`. See [Quantize](quantize.md).",
-        _table(_OPTION_HEADER, _recipe_rows()),
+        _table(_OPTION_HEADER, _nested_rows(Recipe)),
+        *_target_section(),
         "## Findings",
         "Within a severity, a report lists them in this order.",
         _table(
@@ -110,12 +116,24 @@ def _stage_rows(stage: type[Stage]) -> Iterator[tuple[str, ...]]:
         yield option, takes, default, meaning
 
 
-def _recipe_rows() -> Iterator[tuple[str, ...]]:
-    for name, field in Recipe.model_fields.items():
+def _target_section() -> Iterator[str]:
+    yield "## Target rule file"
+    yield inspect.cleandoc(Target.__doc__ or "")
+    yield _table(("key", *_OPTION_HEADER[1:]), _nested_rows(Target))
+    yield "### Rules"
+    yield inspect.cleandoc(Rule.__doc__ or "")
+    yield _table(("key", *_OPTION_HEADER[1:]), _rows(Rule))
+    for kind in get_args(Kind):
+        facts = (f"`{name}` ({it.label})" for name, it in FACTS.items() if it.kind == kind)
+        yield f"These facts are each {kind}: {', '.join(facts)}."
+
+
+def _nested_rows(options: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+    for name, field in options.model_fields.items():
         if isinstance(field.default, BaseModel):
             yield from _rows(type(field.default), f"{name}.")
         else:
-            yield _row(Recipe, name, field)
+            yield _row(options, name, field)
 
 
 def _rows(options: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, ...]]:

@@ -81,7 +81,7 @@ class Settings(Options):
     )
     device: Annotated[Device, BeforeValidator(_as_entry), Called("device")] = Field(
         Device(name="cpu"),
-        description="[Where](timing.md#devices) time and memory are measured. Models are always "
+        description="[Where](runtimes.md#devices) time and memory are measured. Models are always "
         "made on the CPU",
     )
     runtime: RuntimeEntry = Field(
@@ -109,7 +109,8 @@ class Settings(Options):
     )
     target: str | dict[str, Any] = Field(
         "example",
-        description="The [target](targets.md) of stages that name none. `example` shows "
+        description="The [target](runtimes.md#will-it-run-on-my-chip) of stages that name none. "
+        "`example` shows "
         "`bpu_bayes`, with no warnings",
     )
     stages: dict[Any, Any] = Field(

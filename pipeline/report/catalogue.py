@@ -107,13 +107,14 @@ CATALOGUE = {
     "runtime_mismatch": Entry(
         "Kernels give wrong results on this machine",
         "warning",
-        "A layer's kernel [saturates](kernels.md#saturation) on this processor, or is further "
-        "[from the simulation](kernels.md#against-the-simulation) than rounding explains",
+        "A layer's kernel [saturates](runtimes.md#saturation) on this processor, or differs from "
+        "the simulation by [more than rounding](#kernels)",
     ),
     "input_rounding": Entry(
-        "Kernels round their inputs too",
+        "Weight-only kernels also quantize their inputs",
         "warning",
-        "A weight-only kernel loses accuracy by [rounding its input](kernels.md#input-rounding)",
+        "A kernel [quantizes its own input](runtimes.md#input-rounding), and that leaves under 35 "
+        "dB, or under 25 dB in a model with 4-bit weights",
     ),
     "fusion_changes_output": Entry(
         "Fusing changes the output",
@@ -199,30 +200,32 @@ CATALOGUE = {
     ),
     "unsupported_op": Entry(
         "The target cannot run some layers",
-        "error; warning for one beyond the opset that its list covers; info for each further "
-        "layer of a cause",
-        "The target has no such operator",
+        "error; warning for an operator that is newer than the target's opset; info for each "
+        "further layer with the same cause",
+        "The target can run an operator neither on its accelerator nor on its CPU",
     ),
     "slower": Entry(
-        "It is slower than the reference",
+        "The model is slower than the reference",
         "warning",
-        "The speed-up is under 0.95 and its interval under 1. Never for a simulated model",
+        "The speed-up is under 0.95 and its whole interval is under 1. A simulated model never "
+        "raises it",
     ),
     "slower_prefill": Entry(
-        "It reads a prompt more slowly",
+        "The model reads a prompt more slowly",
         "warning",
-        "A language model's [prefill](timing.md#language-models) is slower than the reference's",
+        "A language model's [prefill](speed.md#language-models) is slower than the reference's",
     ),
     "float_fallback": Entry(
         "Quantized layers run on float kernels",
         "warning; info when no conv or matrix product is affected",
-        "Quantized layers run on float kernels, for [one cause](kernels.md#why-a-layer-falls-back)",
+        "The runtime gives a quantized layer [no integer kernel](speed.md#float-fallbacks). There "
+        "is one finding for each cause",
     ),
     "cpu_fallback": Entry(
-        "Layers leave the accelerator",
-        "warning; info if they have no MACs and split no partition, and for each further layer "
-        "of a cause",
-        "Layers would leave the accelerator",
+        "Layers fall back from the accelerator to the CPU",
+        "warning; info if the layers do no multiply-accumulates and split no partition, and for "
+        "each further layer with the same cause",
+        "The [target](runtimes.md#will-it-run-on-my-chip) does not accelerate a layer",
     ),
     "timing_failed": Entry(
         "A model could not be timed",
@@ -235,7 +238,7 @@ CATALOGUE = {
     "kernels_not_read": Entry(
         "Kernels could not be read",
         "error; info when `kernels` has only torch models",
-        "A model gives no graph of kernels",
+        "The runtime could not list a model's kernels",
     ),
     "shared_op": Entry(
         "Modules are called more than once",
@@ -258,16 +261,21 @@ CATALOGUE = {
         "Adding outputs to read a deployed model's layers changed its result",
     ),
     "rounding_drift": Entry(
-        "Two sound runs of one quantized model differ",
+        "Two correct runs of one quantized model differ",
         "info",
-        "Their outputs are under 30 dB, and [rounding explains it](runtimes.md#rounding-drift)",
+        "Their outputs agree to under 30 dB, and [rounding explains "
+        "that](runtimes.md#rounding-drift)",
     ),
     "layers_not_read": Entry(
         "Layers could not be read",
         "info",
         "A per-layer analysis skipped a file whose layers cannot be read",
     ),
-    "device_absent": Entry("A device is absent", "warning", "A device is not there"),
+    "device_absent": Entry(
+        "A device is not available",
+        "warning",
+        "This machine or runtime does not have the chosen [device](runtimes.md#devices)",
+    ),
     "not_measured": Entry(
         "A figure was not measured",
         "warning; info when the runtime has no way to measure it",
@@ -282,27 +290,28 @@ CATALOGUE = {
     "noisy_timing": Entry(
         "A timing is too noisy to quote",
         "warning",
-        "The samples spread widely, or the timing was [short of cores](timing.md#method)",
+        "The times vary widely, or [other programs took the cores](methods.md#timing)",
     ),
     "saturation_risk": Entry(
         "Kernels can overflow on other processors",
         "info",
-        "Some kernels can saturate on x86 without VNNI",
+        "Some weights are large enough to [saturate](runtimes.md#saturation) on x86 without VNNI",
     ),
     "dynamic_shape": Entry(
         "The input's shape must be fixed",
         "info",
-        "The split holds only once the input's open axes are fixed",
+        "The estimate for a target holds only if the input's dynamic axes are fixed",
     ),
     "not_placed": Entry(
-        "A model could not be placed",
+        "A model could not be checked against the target",
         "info",
-        "With `require_graph: false`, a model gives no ONNX graph to place",
+        "With `require_graph: false`, a model could not be exported to ONNX. Or it needs a named "
+        "`target`, as a language model does",
     ),
     "provider_fallback": Entry(
-        "The provider left some nodes to another",
+        "Some nodes ran on another provider",
         "info",
-        "The timed provider left some nodes to another",
+        "The chosen provider of onnxruntime did not take every node",
     ),
     "superlinear_memory": Entry(
         "Memory grows faster than the length",
@@ -310,14 +319,14 @@ CATALOGUE = {
         "A module's activations grow at least as length^1.5 between its two longest lengths",
     ),
     "timed_in_process": Entry(
-        "Timed in the run's own process",
+        "A model was timed in the main process",
         "info",
-        "A model could not be sent to the measuring process",
+        "A model could not be saved for the separate measuring process",
     ),
     "unnamed_time": Entry(
         "Some time belongs to no layer",
         "info",
-        "Some of a model's operators could not be given their layers",
+        "Some profiled operators could not be matched to a layer",
     ),
     "not_quantized": Entry(
         "A model is not quantized",

@@ -1,4 +1,4 @@
-"""What runs a model, apart from its format: a package for each runtime."""
+"""The runtimes that execute models, with a package for each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""What runs a model. A format knows names, weights and quantizers; a runtime knows execution."""
+"""The interface of a runtime. A model's format knows its names, weights and quantizers, and its
+runtime knows how to execute it."""
 
 from __future__ import annotations
 
@@ -32,33 +33,33 @@ from pipeline.runtimes.taps import Session, Tapper
 
 
 class NotMeasuredError(Exception):
-    """The runtime has no way to measure this. The message is the reason beside the nulls."""
+    """The runtime cannot measure this. The message becomes the reason beside the null figures."""
 
 
 class Runtime(ABC):
-    """It holds its options and no state, and goes to a measuring process by pickling.
+    """A runtime holds only its options, and is pickled to reach a measuring process.
 
     A method that takes a model works on the device that the model is on.
     """
 
     name: ClassVar[str]
-    forms: ClassVar[tuple[str, ...]]  # those of the models that it runs
+    forms: ClassVar[tuple[str, ...]]  # the forms of model that it runs
     support: ClassVar[Support] = SUPPORT  # what it runs in integers
-    lowers_graphs: ClassVar[bool] = False  # whether it deploys torch graphs, and not ONNX files
+    lowers_graphs: ClassVar[bool] = False  # whether it deploys torch graphs instead of ONNX files
     preload: ClassVar[tuple[str, ...]] = ()  # slow imports, made once for all measuring processes
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
 
     def with_options(self, **options: Any) -> Runtime:
-        """Under an analysis's `provider`, `provider_options` and `session_options`."""
+        """This runtime with an analysis's `provider`, `provider_options` and `session_options`."""
         if given := [key for key, value in options.items() if value]:
-            raise InputError(f"`{given[0]}` is an option of onnxruntime, and not of {self.name}")
+            raise InputError(f"`{given[0]}` is an option of onnxruntime, not of {self.name}")
         return self
 
     @property
     def computes_in_half(self) -> bool:
-        """Whether its float layers work in 16 bits, whatever the model states."""
+        """Whether float layers are computed in 16 bits, whatever type the model states."""
         return False
 
     def require_device(self, device: str) -> None:
@@ -66,34 +67,36 @@ class Runtime(ABC):
             raise DeviceAbsentError(f"{device} is not available: {self.name} runs on the CPU only")
 
     def provider_of(self, model: Any) -> tuple[str | None, float | None]:
-        """The part of it that runs the model, and that part's share of the graph's nodes."""
+        """The provider that runs the model, and the share of the graph's nodes that it takes."""
         return None, None
 
     def lower(self, graph: GraphModel, data: Data | None = None) -> Model:
-        """For one that `lowers_graphs`: a float or converted graph, in its own format."""
+        """Convert a float or quantized torch graph to the runtime's format, if it
+        `lowers_graphs`."""
         raise NotImplementedError
 
     def read(self, path: Path, trust_pickle: bool = False) -> Model:
-        """A file in its own format."""
+        """Read a file in the runtime's own format."""
         raise NotImplementedError
 
     @abstractmethod
     def package(self, model: Any, device: str) -> Any:
-        """The least that `timed_calls` needs of a model."""
+        """The smallest part of a model that `timed_calls` needs."""
 
     def package_loader(self, package: Any, folder: Path) -> Callable[[], Any]:
-        """What gives another process the package. It may keep files in the folder."""
+        """A function that rebuilds the package in another process. It may keep files in the
+        folder."""
         return lambda: package
 
     @abstractmethod
     def inputs(self, model: Any, batch: Batch) -> Any:
-        """A batch as `timed_calls` takes it."""
+        """Convert a batch to the inputs that `timed_calls` takes."""
 
     @abstractmethod
     def timed_calls(
         self, package: Any, inputs: Sequence[Any], launch: Launch
     ) -> AbstractContextManager[Subject]:
-        """For each of the inputs, a call that runs it and nothing else: no hook, no conversion."""
+        """For each input, a call that only runs the model, with no hooks and no conversions."""
 
     @contextmanager
     def timed_call(self, model: Model, batch: Batch, threads: int) -> Iterator[Call]:
@@ -103,59 +106,81 @@ class Runtime(ABC):
 
     @abstractmethod
     def loader(self, model: Any, folder: Path) -> Callable[[], Model]:
-        """The same for the whole model, which may be slower to load."""
+        """A function that rebuilds the whole model in another process."""
 
     def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:
-        """One call of the module with this path in the float model, for `measure_part`."""
-        raise NotMeasuredError(f"{self.name} runs only whole models. profile_ops times each layer")
+        """Locate one call of the module that has this path in the float model, for
+        `measure_part`."""
+        raise NotMeasuredError(
+            f"{self.name} runs only whole models. Use profile_ops to time each layer"
+        )
 
     def measure_part(
         self, model: Any, part: Any, batch: Batch, threads: int, budget: Budget
     ) -> tuple[Timing, Usage | str]:
-        """The part alone, on what it gets when the model runs the batch. Text says why its memory
-        was not measured."""
+        """Time the part alone and measure its memory, on the inputs that it receives when the model
+        runs the batch. If memory cannot be measured, the second result is the reason."""
         raise NotImplementedError
 
     def kernels(self, model: Any) -> Kernels:
-        raise NotMeasuredError(f"{self.name} does not tell which kernels it runs")
+        """The kernel of each layer, for the analysis `kernels`."""
+        raise NotMeasuredError(f"{self.name} does not report which kernels it runs")
 
     def inexact_kernels(self, model: Any, data: Data) -> list[InexactKernel]:
-        """Those that are known to overflow, or to round more than the file says."""
+        """The kernels that can overflow, or that quantize more than the file says."""
         return []
 
     def partitions(self, model: Any) -> Partitioned | None:
-        """For one that has really divided the model. Others are placed by a target's rules."""
+        """The real partitions, if the runtime divides the model. None: a target's rules estimate
+        them."""
         return None
 
     def profile(self, model: Any, batch: Batch, plan: Plan) -> list[Window]:
-        """A window for each repeat of the plan."""
+        """Each kernel's time for `profile_ops`, in one window for each cycle of the plan."""
         raise NotMeasuredError(f"{self.name} has no profiler")
 
     def memory(self, model: Any, batch: Batch, threads: int) -> Usage:
-        raise NotMeasuredError(f"{self.name} does not tell how much memory it holds")
+        """What one run of the batch holds at its peak, for the analysis `memory`."""
+        raise NotMeasuredError(f"{self.name} does not report how much memory it holds")
 
     def layer_memory(self, model: Any, batch: Batch, threads: int) -> list[LayerUsage]:
-        raise NotMeasuredError(f"{self.name} does not tell what each layer holds")
+        raise NotMeasuredError(f"{self.name} does not report each layer's memory")
 
     def generation_peaks(
         self, model: Any, pairs: Sequence[tuple[Batch, Batch]], threads: int, timeout: float | None
     ) -> list[int]:
-        """The peak of a process that holds only this language model, after each prompt and the
-        decode step that follows it. The step's own cache gives way to the prompt's."""
-        raise NotMeasuredError(f"{self.name} does not tell how much memory it holds")
+        """The peak memory of a process that holds only this language model, after each pair of a
+        prompt and a decode step. The step uses the cache that the prompt produced."""
+        raise NotMeasuredError(f"{self.name} does not report how much memory it holds")
 
 
 class FileRuntime(Runtime):
-    """Runs ONNX files. With `load` alone, its models are scored, compared by layer and timed."""
+    """The base class for your own runtime of ONNX files.
+
+    Set `name` and write `load`. That is enough for scores, comparisons by layer and timings. In
+    config, choose it with `runtime.name=my_runtime.MyClass`. The arguments of its `__init__` are
+    its options.
+
+    The other figures are null, with the reason, until you override their methods: `kernels`,
+    `profile`, `memory` and `partitions`. Override `require_device` to run on more than the CPU. It
+    raises DeviceAbsentError for a device that is not available. The package
+    `pipeline.runtimes.onnxruntime` is a full example.
+    """
 
     forms: ClassVar[tuple[str, ...]] = ("onnx",)
 
     @abstractmethod
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
-        """`file.proto` is the model. `threads` is None unless the session is to be measured."""
+        """Return a function from the inputs, a dict of arrays by name, to the list of outputs in
+        the file's order. That function must not return before the outputs are ready.
+
+        `file.proto` is the `onnx.ModelProto`. If its weights exceed 128 MiB, `file.path` is set,
+        and the side files are in that path's folder. `threads` is given only if the session will be
+        timed.
+        """
 
     def tapper(self, file: OnnxFile, device: str) -> Tapper:
-        """What runs the file, reading or replacing any of its tensors."""
+        """The object that runs the file while reading or replacing its inner tensors."""
         return Tapper(self.load, file, device)
 
     def package(self, model: OnnxModel, device: str) -> OnnxFile:
@@ -182,7 +207,7 @@ class FileRuntime(Runtime):
     def _named(
         self, form: type[OnnxModel], file: OnnxFile, layer_ids: Sequence[str | None]
     ) -> OnnxModel:
-        """A file from another tool does not hold the layer names that it was given."""
+        """Restore the layer names, which a file from another tool does not store."""
         model = form(file).with_runtime(self)
         for node, layer_id in zip(model.written_graph.all_nodes(), layer_ids, strict=True):
             if layer_id is not None:

@@ -1,4 +1,4 @@
-"""From the nodes of an ONNX file whose work a kernel does, to its layers and their rows."""
+"""Maps a runtime's kernels to layers and table rows, through the ONNX nodes that they compute."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pipeline.runtimes.readings import Cause, FloatKind, LayerKernel, NodeKernel
 
 Kernel = TypeVar("Kernel")
 
-# They pick, rearrange or describe values, and compute nothing.
+# These operators select, rearrange or describe values, and compute nothing.
 _FREE = """
     Compress Concat Constant ConstantOfShape DepthToSpace Dropout Expand Flatten Gather
     GatherElements GatherND Identity Pad Range Reshape Shape Size Slice SpaceToDepth Split Squeeze
@@ -31,7 +31,7 @@ FREE_OPS = frozenset(_FREE.split())
 CONTROL_OPS = ("If", "Loop", "Scan", "SequenceMap")
 SHARED_CAUSES = {
     "weight_axis": Cause(
-        "the weights' scales go by blocks, or along another axis than the output channels",
+        "the weights have scales by block, or along another axis than the output channels",
         "Quantize the weights per tensor or per output channel.",
     ),
     "unknown": Cause(
@@ -44,7 +44,7 @@ SHARED_CAUSES = {
 def own_layers(
     origins: Mapping[Kernel, Sequence[ir.Node]], sources: Iterable[ir.Node]
 ) -> dict[Kernel, tuple[Member, ...]]:
-    """The calls that each node computes. `sources` is every node of the file."""
+    """The layer calls that each kernel computes. `sources` is every node of the file."""
     holders = holders_of(sources)
     layer_ids: dict[Kernel, list[LayerId]] = {}
     homes: dict[Key, Kernel] = {}  # the node that holds each layer's conv or matrix product
@@ -57,11 +57,12 @@ def own_layers(
                     homes.setdefault(layer_id.key, node)
 
     def members(node: Kernel) -> tuple[Member, ...]:
-        # A norm that takes in a linear's bias does not stand for that linear.
+        # A norm that absorbs a linear's bias does not represent that linear.
         kept = [layer_id for layer_id in layer_ids[node] if homes.get(layer_id.key, node) is node]
-        if layer_ids[node] and not kept:  # a lesser part of a layer goes by the name of its group
+        # A minor part of a layer takes the name of the layer's group.
+        if layer_ids[node] and not kept:
             return members(homes[layer_ids[node][-1].key])
-        # By key: where a quantizer has replaced some of a layer's nodes, their types differ.
+        # Deduplicate by key, since a layer's members differ in type once some nodes are quantized.
         return tuple({it.key: it for layer_id in kept for it in layer_id.members}.values())
 
     return {node: members(node) for node in origins}
@@ -80,8 +81,8 @@ def _layer_id(source: ir.Node | None, holders: Mapping[Any, ir.Node]) -> LayerId
 
 
 def _stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
-    """Of the tensors that these nodes read, or that are unpacked for them. The search stops at
-    the `counted` nodes and values, and adds to them."""
+    """The bytes of the stored tensors that these nodes read, directly or after unpacking. The
+    search stops at the `counted` nodes and values, and adds the values that it visits to them."""
     size = 0
     while waiting:
         for value in {*filter(None, waiting.pop().inputs)} - counted:
@@ -98,11 +99,11 @@ class Verdict(NamedTuple):
 
     reason: str | None = None
     kind: FloatKind | None = None
-    causes: Sequence[str] = ()  # of a fallback; any other reason is harmless
+    causes: Sequence[str] = ()  # set only for a fallback; other reasons are harmless
 
 
 def plain_verdict(node: ir.Node, role: Role, model: OnnxModel) -> Verdict | None:
-    """Where that is the same on every runtime."""
+    """The verdict for the cases that are the same on every runtime, or else None."""
     if role == "integer":
         return Verdict()
     if model.provenance.precision == "float":
@@ -110,18 +111,20 @@ def plain_verdict(node: ir.Node, role: Role, model: OnnxModel) -> Verdict | None
     if ops.plain_op(node) == "Gather":
         table = stored_tensor(node.inputs[0] and stored_original(node.inputs[0]))
         if table is not None and table.dtype.is_floating_point() and len(table.shape) > 1:
-            return Verdict("its table is not quantized", "left_float")
+            return Verdict("the embedding table is not quantized", "left_float")
     if role != "float":
-        return Verdict("it only moves, picks or converts values, or works on indices and masks")
+        return Verdict(
+            "the layer only moves, selects or converts values, or works on indices and masks"
+        )
     layer, call = nodes.layer_id_of(node).key
     is_left = call in model.provenance.float_layers.get(layer, ())
-    return Verdict("the recipe leaves it float", "left_float") if is_left else None
+    return Verdict("the recipe leaves this layer in float", "left_float") if is_left else None
 
 
 def float_product(weight: ir.Value, is_packed: bool = False) -> Verdict:
-    """Of a conv or a matrix product that the file does not ask to run in integers."""
+    """The verdict for a conv or a matrix product that the file does not ask to run in integers."""
     if is_packed or unpacking(ops.before(weight, ["Transpose"]).producer()):
-        return Verdict("it computes on floats, from integer weights", "float_arithmetic")
+        return Verdict("the layer stores integer weights and computes in float", "float_arithmetic")
     if is_stored(weight):
         return Verdict("its weights are not quantized", "left_float")
     return Verdict("an input is not quantized", "not_rounded")
@@ -142,7 +145,7 @@ def node_kernel(item: Any) -> NodeKernel:
 def layer_kernel(
     main: Any, own: Sequence[Any], source: ir.Node, verdict: Verdict, counted: set[Any]
 ) -> LayerKernel:
-    """`own` is all the kernels of a layer. `main` does its main work, which is `source`."""
+    """A layer's row. `own` is all of its kernels, and `main` is the one that computes `source`."""
     scope, others = Scope.of(main.members), [it for it in own if it is not main]
     return LayerKernel(
         layer=main.members[-1].layer,

@@ -1,5 +1,8 @@
-"""Without VNNI, x86 adds each pair of uint8 × int8 products in 16 bits, and the sum sticks at the
-limit. This tells which weights can do that, and measures a kernel against an exact one."""
+"""Finds the weights that can saturate a kernel, and compares a kernel with an exact one.
+
+Without VNNI, x86 adds each pair of uint8 × int8 products in 16 bits, and the sum sticks at 32,767.
+For example, 64 products of 255 × 127 give 1,048,544 instead of 2,072,640.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from pipeline.models.quant_params import QuantParams
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel
 
 _ONE_STEP = 1.5  # two kernels may round a tie differently
-_FLOAT_NOISE = 1e-5  # of the largest value, where the kernel scales its sums in float32
+_FLOAT_NOISE = 1e-5  # relative to the largest value, for kernels that scale their sums in float32
 
 
 def peak_of(array: np.ndarray) -> int:
@@ -23,11 +26,12 @@ def peak_of(array: np.ndarray) -> int:
 
 
 def peak_at_risk(weight: np.ndarray | None, input_axis: int) -> int:
-    """The largest magnitude among int8 weights of which a pair can overflow, or 0.
+    """The largest magnitude among the int8 weights if any pair of them can overflow, or else 0.
 
-    A pair is two neighbouring input channels. With an odd number of them, pairs span two taps.
+    A pair is two neighbouring input channels. With an odd number of channels, pairs span two kernel
+    positions, so any weight beyond the safe range counts.
     """
-    if weight is None:  # in a product of two activations, any value may come
+    if weight is None:  # in a product of two activations, any value can occur
         return 128
     channels, peak = np.moveaxis(weight, max(input_axis, -weight.ndim), 0), peak_of(weight)
     if peak <= SAFE_WEIGHT or len(channels) % 2:
@@ -37,17 +41,18 @@ def peak_at_risk(weight: np.ndarray | None, input_axis: int) -> int:
 
 
 class Gap:
-    """Between a kernel's output and the exact one."""
+    """Accumulates the difference between a kernel's output and the exact output."""
 
     def __init__(self, row: InexactKernel, qparams: QuantParams | None = None) -> None:
         self.row, self.qparams = row, qparams
         scale = self.qparams.scale if self.qparams else None
         self.scale = None if scale is None else abs(float(scale))
-        self.sums, self.wrong = ErrorSums(), 0  # the values that differ by more than rounding
+        # `wrong` counts the values that differ by more than rounding.
+        self.sums, self.wrong = ErrorSums(), 0
         self.worst = 0.0, 0.0  # the exact and the real value
 
     def add(self, arrays: Iterable[Any], filling: Filling) -> None:
-        """The exact output and the real one."""
+        """`arrays` holds the exact output, and then the real one."""
         pair = [torch.from_numpy(np.asarray(array)) for array in arrays]
         exact, real = map(filling.cut, pair)
         if exact is None or real is None or exact.shape != real.shape:
@@ -58,7 +63,7 @@ class Gap:
             exact, real = map(self.qparams.dequantize, (exact, real))
         noise = _FLOAT_NOISE * float(exact.nan_to_num(0, 0, 0).abs().max())
         allowed = _ONE_STEP * self.scale if self.scale else noise * exact.is_floating_point()
-        if not exact.is_floating_point():  # the sums themselves
+        if not exact.is_floating_point():  # the output is the raw integer sums
             exact, real = exact.double(), real.double()
         error = (exact - real).abs_().nan_to_num_(0).flatten()
         self.sums.add(exact, real)
@@ -70,7 +75,7 @@ class Gap:
     def fill_row(self) -> None:
         row, sums = self.row, self.sums
         if not sums.count:
-            row.reason = "it gave no finite value"
+            row.reason = "the kernel gave no finite value"
             return
         row.sqnr_db = sums.sqnr_db
         if not row.rounds_input:

@@ -1,4 +1,4 @@
-"""Finds what is left of a module in a graph that no longer holds its modules, and cuts it out."""
+"""Finds the nodes of a module in a graph that no longer has modules, and cuts them out."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Node = TypeVar("Node", bound=Hashable)
 class NoSuchModuleError(InputError):
     def __init__(self, path: str, known: Iterable[str]) -> None:
         choices = {name for name in known if name}
-        # A path that lacks its first parts is far from the right one, letter by letter.
+        # A path without its first parts is too far from the right one for a spelling match.
         longer = sorted(name for name in choices if name.endswith(f".{path}"))
         hint = f"Did you mean '{longer[0]}'?" if longer else did_you_mean(path, choices)
         super().__init__(f"the model has no module '{path}'. {hint}".strip())
@@ -32,7 +32,8 @@ class NoSuchModuleError(InputError):
 def require_call(path: str, call: int, calls: int) -> None:
     if not calls:
         raise InputError(
-            f"'{path}' is never called as a module. Name one that is called, in it or around it."
+            f"'{path}' is never called as a module. Name a module inside it or around it that is "
+            "called."
         )
     if call >= calls:
         raise InputError(f"'{path}' is called {calls} time(s), and `call` counts from 0")
@@ -52,13 +53,13 @@ def layers_under(model: Model, path: str, call: int, batch: Batch) -> set[Key]:
         )
         raise NoSuchModuleError(path, (p for layer in layers for p in (*ancestors(layer), layer)))
     counts = Counter(member.layer for member in members)
-    # The module's own operations are numbered by its calls. Those of its children are not.
+    # The module's own operations are numbered by its calls, but its children's are not.
     own = [member.call + 1 for member in members if member.layer.partition(":")[0] == path]
     calls = max(own, default=1)
     if (not own and min(counts.values()) > 1) or any(count % calls for count in counts.values()):
         raise InputError(
-            f"the layers of '{path}' run several times, and this graph does not tell which call "
-            "of the module each run belongs to. Name one of its layers, or the module around it."
+            f"the layers of '{path}' run several times, and this graph does not show which call of "
+            "the module each run belongs to. Name one of its layers, or the module around it."
         )
     require_call(path, call, calls)
     chosen = {
@@ -78,8 +79,8 @@ def layers_under(model: Model, path: str, call: int, batch: Batch) -> set[Key]:
         list(layer_graph.steps), lambda key: layer_graph.steps[key].inputs, steps.keys()
     ):
         raise InputError(
-            f"'{strays[0].layer}' runs in the middle of '{path}' and is no part of it, so that "
-            "cannot be cut out of this graph. Name the module around both."
+            f"'{strays[0].layer}' runs in the middle of '{path}' without being part of it, so the "
+            "module cannot be cut out of this graph. Name the module around both."
         )
     return {own_keys[key] for key in steps}
 
@@ -87,7 +88,7 @@ def layers_under(model: Model, path: str, call: int, batch: Batch) -> set[Key]:
 def between(
     order: Sequence[Node], sources: Callable[[Node], Iterable[Node]], inside: Collection[Node]
 ) -> list[Node]:
-    """The nodes outside a set that lie on a way from one of its nodes to another."""
+    """The nodes outside a set that lie on a path between two of its nodes."""
     after, before = set(inside), set(inside)
     for node in order:
         if not after.isdisjoint(sources(node)):
@@ -105,9 +106,9 @@ def with_helpers(
     feeds: Callable[[Node], bool],
     rounds: Callable[[Node], bool],
 ) -> list[Node]:
-    """A module's nodes in running order, with those that belong to no layer but go with them.
+    """A module's nodes in running order, with the constants and quantizers that they need.
 
-    The quantizers at both edges come along, since a runtime picks its kernels by them.
+    The quantizers at both edges are included, since a runtime picks its kernels by them.
     """
     found = {*inside, *between(order, sources, inside)}
     for node in order:
@@ -120,7 +121,7 @@ def with_helpers(
 
 
 class Cut(NamedTuple):
-    """By the names of tensors, which hold in any process."""
+    """The edges of a part, as tensor names, which stay valid in another process."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -153,19 +154,19 @@ def find_cut(model: OnnxModel, path: str, call: int, batch: Batch) -> Cut:
 
 
 def cut_out(cut: Cut, model: OnnxModel, batch: Batch) -> tuple[OnnxModel, Batch]:
-    """The part, and what it gets when the whole model runs the batch."""
+    """The part as a model, and the inputs that it receives when the whole model runs the batch."""
     tensors, part = model.read_tensors(batch, cut.inputs), model.file.editable()
     part.graph = ir.convenience.extract(part.graph, *cut)
     # Kernels are chosen by what is known of shapes, so the part must know as much as the whole.
     for value, tensor in zip(part.graph.inputs, tensors, strict=True):
         value.dtype = ir.DataType.from_numpy(tensor.numpy().dtype)
         value.shape = ir.Shape([None] * tensor.ndim) if value.shape is None else value.shape
-    part.metadata_props.clear()  # they describe the whole
+    part.metadata_props.clear()  # the metadata describes the whole model
     alone = type(model)(replace(model.file, proto=ir.to_proto(part))).with_runtime(model.backend)
     return alone.on(model.device), Batch(tuple(tensors), cut.inputs)
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Also what its subgraphs read from around them."""
+    """The values that a node reads, including those that its subgraphs read from outside."""
     for inner in (node, *nodes.inner_nodes(node)):
         yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)

@@ -1,4 +1,4 @@
-"""What a runtime tells of a model's kernels and memory. Layers go by the model's own names."""
+"""What a runtime reports about a model's kernels and memory, under the model's own layer names."""
 
 from __future__ import annotations
 
@@ -28,12 +28,13 @@ _FEW_TOKENS = 128
 
 
 def few_tokens(batch: Batch) -> Batch:
-    """The start of a language model's first text, since each token is a sample to its kernels."""
+    """The start of a language model's first text. That is enough, since each token acts as a
+    sample."""
     return replace(batch, inputs=tuple(it[:1, :_FEW_TOKENS] for it in batch.inputs), labels=None)
 
 
 def renamed(reading: Reading, names: Callable[[str], str]) -> Reading:
-    """Anything that has a `layer` and `covers`, under the user's names for them."""
+    """A copy of any reading that has `layer` and `covers`, with the user's names in them."""
     if reading.layer in (None, NO_LAYER):
         return reading
     covers = type(reading.covers)(map(names, reading.covers))
@@ -58,19 +59,19 @@ class LayerKernel:
     call: int
     type: str
     op: str  # the file's operator, as it would be in a float model
-    kernel: str | None  # None where it cannot be seen, and so is `integer`
+    kernel: str | None  # this and `integer` are None if the kernel cannot be seen
     integer: bool | None
     provider: str | None
     causes: list[str]  # keys of `Kernels.causes`, for a quantized layer on a float kernel
     reason: str | None  # why the kernel is not an integer one
     other_kernels: list[str]
     conversions: list[str]
-    float_kind: FloatKind | None = None  # of a float layer in a quantized model
+    float_kind: FloatKind | None = None  # set for a float layer in a quantized model
     stored_bytes: int = 0
 
 
 def is_heavy(op: str) -> bool:
-    """A conv or a matrix product."""
+    """Whether the operator is a conv or a matrix product."""
     return op in OPS_WITH_MACS or op == "QAttention"
 
 
@@ -86,23 +87,24 @@ class NodeKernel:
 
 @dataclass
 class Kernels:
-    layers: list[LayerKernel]  # in the file's order. One that needs no kernel is left out
+    layers: list[LayerKernel]  # in the file's order, without layers that need no kernel
     nodes: list[NodeKernel]  # in running order
-    # `quantized_layers` and the `integer_kernels` among them, and `kernels`, a count of each.
+    # The counts `quantized_layers` and `integer_kernels`, and under `kernels` a count of each
+    # kernel.
     counts: dict[str, Any]
     causes: Mapping[str, Cause]
 
 
 @dataclass
 class InexactKernel:
-    """A kernel that can overflow or that rounds its input, beside an exact one on the data."""
+    """A kernel that can overflow or that quantizes its input, compared with an exact kernel."""
 
-    model: str = field(default="", kw_only=True)  # the analysis gives it
+    model: str = field(default="", kw_only=True)  # filled in by the analysis
     layer: str
     covers: list[str]
     call: int
     kernel: str
-    peak_weight: int | None  # of one that can overflow
+    peak_weight: int | None  # set only for a kernel that can overflow
     overflows: bool | None = None
     wrong_share: float | None = None
     sqnr_db: float | None = None
@@ -110,7 +112,7 @@ class InexactKernel:
     worst_exact: float | None = None
     worst_real: float | None = None
     reason: str | None = None
-    bits: int = 8  # of its weights
+    bits: int = 8  # the width of its weights
 
     @property
     def rounds_input(self) -> bool:
@@ -129,11 +131,11 @@ class Value:
 @dataclass(eq=False)
 class Operator:
     name: str  # as the runtime calls it
-    op: str  # as ONNX would
+    op: str  # the matching ONNX operator
     inputs: list[Value]
     outputs: list[Value]
     partition: int | None = None  # from 0. None where it was not delegated
-    members: tuple[Member, ...] = ()  # of its layer
+    members: tuple[Member, ...] = ()  # the float model's layers that it belongs to
     role: Role = "other"
     macs: int = 0
     reason: str | None = None  # why it was not delegated
@@ -160,7 +162,7 @@ class LayerUsage:
     output_bytes: int | None = None
     live_bytes: int | None = None
     activation_bytes: int | None = None
-    reason: str | None = None  # for the figures that its runtime does not show
+    reason: str | None = None  # why the runtime gives no value for some figures
 
 
 @dataclass
@@ -170,8 +172,9 @@ class Usage:
     weight_bytes: int
     input_bytes: int
     activations: Peak
-    layers: list[LayerUsage] | None = None  # None: `Runtime.layer_memory` measures them apart
-    default_peak_bytes: int | None = None  # as users run it, with whatever the runtime pools
+    layers: list[LayerUsage] | None = None  # None: `Runtime.layer_memory` measures them separately
+    # With the runtime's default settings, including its arena.
+    default_peak_bytes: int | None = None
 
     @property
     def peak_bytes(self) -> int | None:

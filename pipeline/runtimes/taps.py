@@ -18,7 +18,7 @@ from pipeline.models.onnx.layer_graph import TapPoint
 from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 from pipeline.models.onnx.quant_params import dequantized, quantized
 
-# A loaded file: from its inputs by name to its outputs, in the file's order.
+# A loaded file: a function from its inputs by name to its outputs, in the file's order.
 Session = Callable[[Mapping[str, np.ndarray]], Sequence[Any]]
 Load = Callable[[OnnxFile, str], Session]
 
@@ -29,16 +29,16 @@ _tappers: WeakSet[Tapper] = WeakSet()
 
 
 class Tapper:
-    """It loads a copy of the file that has more outputs, and an input for each forced tensor."""
+    """Loads copies of the file with an output for each tap, and an input for each forced tensor."""
 
-    is_large = False  # each session holds the weights once more, so it then keeps only one
+    is_large = False  # each session holds a copy of the weights, so a large file keeps only one
 
     def __init__(self, load: Load, file: OnnxFile, device: str) -> None:
         self.file, self._load, self._device = file, load, device
         self._outputs = [value.name for value in file.proto.graph.output]
         self._sessions: dict[Any, tuple[Session, list[str]]] = {}
         self._dtypes: dict[str, np.dtype[Any]] = {}  # many files state none for inner tensors
-        # Runtimes neither take nor return types that numpy lacks, so their levels go as floats.
+        # Runtimes cannot pass types that numpy lacks, so those integers are passed as floats.
         self._narrow: dict[str, str] = {}
         _tappers.add(self)
 
@@ -89,7 +89,7 @@ class Tapper:
         return loaded
 
     def unload(self) -> None:
-        """The sessions of every model that reads this file."""
+        """Drop the sessions of every model that reads this file."""
         for tapper in (it for it in _tappers if it.file is self.file):
             tapper._sessions.clear()
 
@@ -105,8 +105,8 @@ class Tapper:
                 value.type.tensor_type.elem_type = element_type
             graph.input.append(value)
         _redirect(graph, {n: n + (_LEVELS if n in self._narrow else FORCED) for n in forced})
-        # A tensor that is itself an output gets rounded when a runtime moves a quantizer up to it,
-        # past reshapes. Read through a node of its own, it stays as its layer wrote it.
+        # A runtime may move a quantizer back past reshapes, which would quantize a tensor that is
+        # itself an output. Read through an Identity, it stays as its layer wrote it.
         plain = (name for name in tapped if name not in self._narrow)
         graph.node.extend(helper.make_node("Identity", [n], [n + TAPPED]) for n in plain)
         graph.output.extend(onnx.ValueInfoProto(name=name + TAPPED) for name in tapped)
@@ -116,7 +116,8 @@ class Tapper:
     def _convert_narrow(
         self, graph: onnx.GraphProto, tapped: Collection[str], forced: Collection[str]
     ) -> None:
-        """By quantizers of scale 1, in a domain that is known to have the type."""
+        """Convert narrow types to and from floats with quantizers of scale 1, in a domain that has
+        them."""
         domain = max((node.domain for node in graph.node if node.op_type == QUANTIZE), default="")
         graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), _ONE))
         for name, dtype in self._narrow.items():
@@ -130,7 +131,7 @@ class Tapper:
                 graph.initializer.append(zero)
 
     def as_stored(self, point: TapPoint, tensor: Tensor) -> np.ndarray | None:
-        """None for indices and the like, which are never forced."""
+        """The tensor in the type that the file stores. None for indices, which are never forced."""
         if point.qparams:
             levels = quantized(tensor, point.qparams)
             return levels.astype(np.float32) if point.name in self._narrow else levels

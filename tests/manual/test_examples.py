@@ -20,22 +20,18 @@ from tests.manual.pages import PAGES, ROOT, blocks, example
 NUMBER = r"\d[\d.e-]*"
 # For each of a page's Python blocks, what it prints.
 PRINTS = {
-    "memory": [r"^2000000 torch allocator\n$"],
     "models-and-data": [r"^\['stem.relu', .*'head.fc'\]\n$"],
     "profilers": [r"Net\.forward", r"block.py:8 300\d{4}\n$"],
-    "profiling": [r"aten::linear"],
     "python": [
         r"^2 .*\d",
         rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
         r"'met': True.* [2-6]\d\.\d+\n$",
     ],
-    "runtimes": [r"^onnxruntime 1.0\nreference 1.0\n$"],
-    "timing": [rf"^{NUMBER} {NUMBER} \d+\n{NUMBER} (faster|slower|same)\n$"],
     "writing-a-stage": [r"^$"],
 }
 PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]
 # The other YAML blocks are stages. tests/profiling has that of the profilers.
-WHOLE_FILES = ("experiments", "quantize", "targets", "sweeps", "profilers")
+WHOLE_FILES = ("experiments", "quantize", "runtimes", "sweeps", "profilers")
 
 
 @pytest.fixture
@@ -67,12 +63,6 @@ def test_a_python_block_prints_what_it_should(name, number, run):
     assert re.search(PRINTS[name][number], run(name, number).printed)
 
 
-def test_the_timing_example_gives_sound_figures(run):
-    median, p99, runs, *_ = run("timing").printed.split()
-
-    assert 0 < float(median) <= float(p99) and int(runs) <= 200
-
-
 def test_the_example_of_a_users_own_analysis(run):
     data = pipeline.load_data(torch.tensor([[1.0], [-7.0], [3.0]]), batch_size=2)
     models = {"net": torch.nn.Identity(), "clipped": torch.nn.ReLU()}
@@ -101,7 +91,7 @@ def test_the_example_recipe_changes_the_default_only_where_it_says():
 
 
 def test_the_example_target_parses():
-    assert Target.model_validate(yaml.safe_load(example("targets", "yaml"))).name == "tiny"
+    assert Target.model_validate(yaml.safe_load(example("runtimes", "yaml"))).name == "tiny"
 
 
 @pytest.mark.parametrize(

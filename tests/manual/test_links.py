@@ -19,7 +19,7 @@ def test_links_and_anchors_exist(name):
 
 
 def test_a_missing_file_and_a_missing_heading_are_seen():
-    found = ["docs/timing.md#method", "#limits", "docs/timing.md#methods", "docs/timings.md"]
+    found = ["docs/methods.md#timing", "#limits", "docs/methods.md#timings", "docs/method.md"]
 
     assert [is_broken("README", link) for link in found] == [False, False, True, True]
 

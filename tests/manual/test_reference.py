@@ -11,7 +11,6 @@ from pydantic import Field, PositiveInt, create_model
 
 import pipeline
 import pipeline.profiling
-from pipeline.analysis.placement.target import Target
 from pipeline.core.configs.fields import UserCode
 from pipeline.core.configs.wording import default_words, type_words
 from pipeline.core.limits import Limits
@@ -105,7 +104,6 @@ def test_a_function_has_the_options_and_defaults_of_its_stage(kind):
     ("name", "names"),
     [
         ("python", [*pipeline.__all__, *pipeline.profiling.__all__]),
-        ("targets", list(Target.model_fields)),
         ("versions", list(Limits.model_fields)),
     ],
 )

@@ -1,1 +1,1 @@
-"""Which kernels onnxruntime gives each layer, why, and whether they compute exactly."""
+"""Which kernel a runtime gives each layer, why, and whether the kernel computes correctly."""

@@ -30,16 +30,17 @@ _TABLES = {
 
 @analysis(KernelsOptions)
 def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
-    """Which layers of each deployed model get integer kernels, why the rest do not, and whether
-    they compute what its simulation does. Torch models only lend their layer names.
+    """Find which layers get integer kernels, why the others do not, and whether the kernels compute
+    what the model's simulation does.
 
-    `device` defaults to where each model is.
+    Torch models only supply layer names. `device` defaults to the device that each model is on.
     """
     named, stream = line_up(models, data, structure_only=True)
     tables: dict[str, list[Row]] = {name: [] for name in _TABLES}
     findings, summaries, not_read, silent = [], {}, {}, []
     for name, model in options.applied_to(named).items():
-        if model.runtime != "torch":  # whose models only lend their names, whatever the device
+        # Torch models only supply names, so their device does not matter.
+        if model.runtime != "torch":
             model.require_device(device := model.resolve_device(options.device or model.device))
             model = model.on(device)
         found, at_risk = None, []
@@ -89,5 +90,5 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
 
 
 def _not_read(name: str, error: Exception, severity: Severity) -> Finding:
-    message = f"its kernels were not read: {error}"
+    message = f"the model's kernels could not be read: {error}"
     return Finding(code="kernels_not_read", severity=severity, model=name, message=message)

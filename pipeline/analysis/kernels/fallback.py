@@ -19,7 +19,7 @@ _LAYERS_NAMED = 6
 
 
 def read_kernels(model: Model) -> Kernels:
-    """Under the user's names for its layers."""
+    """The model's kernels, under the user's names for its layers."""
     found, names = model.backend.kernels(model), model.name_map
     nodes = [replace(node, layer=node.layer and names(node.layer)) for node in found.nodes]
     layers = [renamed(it, names) for it in found.layers]
@@ -30,9 +30,9 @@ def read_kernels(model: Model) -> Kernels:
 
 
 def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Finding]]:
-    """How many of its quantized layers get integer kernels here, and where it falls short.
+    """Count the quantized layers that get integer kernels here, and warn about the others.
 
-    The warnings are word for word those of `kernels`, so a report shows each once.
+    The warnings are identical to those of `kernels`, so a report shows each only once.
     """
     try:
         found = read_kernels(model)
@@ -43,7 +43,8 @@ def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Findin
 
 
 def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:
-    """One for each cause. It is only a note unless a conv or a matrix product is among them."""
+    """One finding for each cause. It is a warning only if a conv or a matrix product is
+    affected."""
     by_cause: dict[str, list[LayerKernel]] = defaultdict(list)
     for layer in kernels.layers:
         for key in layer.causes:
@@ -54,7 +55,7 @@ def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:
         own.sort(key=lambda layer: not is_heavy(layer.op))
         verb = "runs on a float kernel" if len(own) == 1 else "run on float kernels"
         heavy = sum(is_heavy(layer.op) for layer in own)
-        # The summary's `quantized_layers` counts only these.
+        # The summary's `quantized_layers` counts only convs and matrix products.
         among = (
             f", {heavy} of them with a conv or a matrix product," if 0 < heavy < len(own) else ""
         )
@@ -67,8 +68,8 @@ def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:
                 call=own[0].call,
                 covers=own[0].covers,
                 cause=key,
-                message=f"{counted(len(own), 'quantized layer')}{among} {verb} "
-                f"({listed(layer.covers[0] for layer in own)}): {cause.reason}",
+                message=f"{counted(len(own), 'quantized layer')}{among} {verb} instead of in "
+                f"integers ({listed(layer.covers[0] for layer in own)}): {cause.reason}",
                 advice=cause.remedy,
             )
         )

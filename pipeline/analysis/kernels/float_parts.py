@@ -34,7 +34,7 @@ class FloatPart:
 def float_parts(
     name: str, model: Model, layers: Sequence[LayerKernel], data: Data
 ) -> list[FloatPart]:
-    """One for each `float_kind` among the model's layers. The time is from a few profiled runs."""
+    """One part for each `float_kind` in the model. Time shares come from a few profiled runs."""
     by_kind: dict[str, list[LayerKernel]] = defaultdict(list)
     for layer in layers:
         if layer.float_kind:
@@ -59,7 +59,8 @@ def float_parts(
 
 
 def _operator(layer: LayerKernel) -> str:
-    """A BiasGelu is no Add."""
+    """The layer's operator, or its kernel if fusion made it something else: a BiasGelu is not an
+    Add."""
     return layer.op if layer.op in (layer.kernel or layer.op) else str(layer.kernel)
 
 

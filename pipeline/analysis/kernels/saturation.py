@@ -1,4 +1,4 @@
-"""The findings about kernels that overflow, here or on other processors, or round their input."""
+"""The findings about kernels that overflow on some processors, or that quantize their input."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from pipeline.models.base import Model
 from pipeline.report.formats import cell, counted
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel, renamed
 
-_HARMLESS_DB = 35.0  # evenly spread inputs keep over 40
-_HARMLESS_AT_4_BITS_DB = 25.0  # such weights alone leave about 20
-_CAUSE = "x86 without VNNI adds pairs of uint8 × int8 products in 16 bits"
+_HARMLESS_DB = 35.0  # inputs without outliers keep over 40 dB
+_HARMLESS_AT_4_BITS_DB = 25.0  # 4-bit weights alone leave about 20 dB
+_CAUSE = "x86 processors without VNNI add pairs of uint8 × int8 products in 16 bits"
 REMEDY = (
-    "Narrow the weights, at full speed: weights.range=auto as in recipe=default, reduce_range=True "
-    "in onnxruntime's quantizers, or overflow_fix=OverflowFix.ENABLE in NNCF's."
+    "Use a narrower weight range, which costs no speed: weights.range=auto (as in recipe=default), "
+    "reduce_range=True in onnxruntime's quantizers, or overflow_fix=OverflowFix.ENABLE in NNCF."
 )
 
 
@@ -32,7 +32,7 @@ def saturated_layers(rows: Sequence[InexactKernel]) -> frozenset[str]:
 
 
 def saturation_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
-    """Of one model's rows."""
+    """All rows must belong to one model."""
     yield from input_rounding_findings(rows)
     rows = [row for row in rows if not row.rounds_input]
     for row in (row for row in rows if row.overflows):
@@ -48,11 +48,11 @@ def saturation_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
             message=f"{' + '.join(row.covers)}{call}: {row.kernel} saturates on this processor. "
             f"{cell('wrong_share', row.wrong_share)} of its values differ from the exact integer "
             f"result; the worst is {real} in place of {exact}",
-            advice=f"{_CAUSE}, which overflows. {REMEDY}",
+            advice=f"{_CAUSE}, and the sum overflows. {REMEDY}",
         )
     if rows:
         wrong, unknown = (sum(row.overflows is state for row in rows) for state in (True, None))
-        seen = f"{wrong or 'none'} did on this processor and data"
+        seen = f"{wrong or 'none'} saturated on this processor with this data"
         yield Finding(
             code="saturation_risk",
             severity="info",
@@ -60,7 +60,8 @@ def saturation_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
             layer=rows[0].layer,
             covers=rows[0].covers,
             message=f"{counted(len(rows), 'layer')} with int8 weights beyond ±{SAFE_WEIGHT} can "
-            f"saturate on x86 without VNNI ({listed(row.covers[0] for row in rows)}); "
+            "saturate, and so give wrong results, on x86 processors without VNNI "
+            f"({listed(row.covers[0] for row in rows)}); "
             + (f"{unknown} could not be checked, and of the rest {seen}" if unknown else seen),
             advice=f"Ignore this if the model only runs on Arm or with VNNI. {REMEDY}",
         )
@@ -78,11 +79,11 @@ def input_rounding_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
             layer=worst.layer,
             call=worst.call,
             covers=worst.covers,
-            message=f"{worst.kernel} rounds the input of {counted(len(order), 'layer')} to int8, "
-            f"although only the weights are quantized ({names}). "
-            f"That alone leaves {worst.sqnr_db:.1f} dB in {worst.covers[0]}",
-            advice="An outlier in the input makes that rounding coarse. Multiply in float, which "
-            "is slower: the session option session.qdq_matmulnbits_accuracy_level=1 for a QDQ "
-            "file, or accuracy_level=1 where the file holds MatMulNBits. Weights of 8 bits then "
-            "run far slower than float ones, so leave such a layer float instead.",
+            message=f"{worst.kernel} quantizes the input of {counted(len(order), 'layer')} to "
+            f"int8, although the file quantizes only the weights ({names}). This alone lowers the "
+            f"SQNR of {worst.covers[0]} to {worst.sqnr_db:.1f} dB",
+            advice="An outlier in the input makes this quantization coarse. To multiply in float, "
+            "which is slower, set the session option session.qdq_matmulnbits_accuracy_level=1 for "
+            "a QDQ file, or accuracy_level=1 on the file's MatMulNBits nodes. With 8-bit weights "
+            "that is far slower than float, so leave such a layer in float instead.",
         )

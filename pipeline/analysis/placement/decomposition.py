@@ -1,4 +1,4 @@
-"""The opset 11 operators that a later one is made of."""
+"""Splits newer operators into the opset 11 operators that they consist of."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SCALAR = Operand((), is_constant=True)
 
 
 def decomposed(op: Op) -> list[Op] | None:
-    """None for an operator with no known parts."""
+    """The operator's parts, or None if it has no known decomposition."""
     x = op.input(0)
     if x is None:
         return None

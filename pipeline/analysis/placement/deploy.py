@@ -23,18 +23,18 @@ from pipeline.models.onnx.kv_cache import completed
 from pipeline.quantize.onnx_export import to_onnx
 
 _MEASURED = (
-    "Measured: these are the partitions of the file itself, at the largest input that it takes. "
-    "`accelerator` is the delegate, and `cpu` the runtime's own kernels."
+    "These partitions are read from the file itself, at the largest input that it takes. "
+    "`accelerator` means the delegate, and `cpu` means the runtime's own kernels."
 )
 
 
 @analysis(DeployDeviceOptions)
 def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Result:
-    """Estimate the split from a target's published limits. Torch models are exported first.
+    """Estimate which layers an accelerator takes, from its published limits.
 
-    `target` is a built-in name, the path of a rule file, or the rules themselves. Without one,
-    a model that its runtime has partitioned gives its real partitions. Where none is,
-    `bpu_bayes` is shown as an example, and every finding is `info`.
+    Torch models are exported to ONNX first. `target` is a built-in name, the path of a rule file,
+    or the rules themselves. Without a target, an ExecuTorch program gives its real partitions.
+    Other models are then shown on `bpu_bayes` as an example, and every finding is `info`.
     """
     target = load_target(options.target)
     named, stream = line_up(models, data, structure_only=True)
@@ -43,16 +43,18 @@ def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Re
     target, is_estimate = splits[0].target if splits else target, not splits
     if options.opt_in and not is_estimate:
         raise InputError(
-            "opt_in changes an estimate, and these partitions are real. Name a `target`."
+            "`opt_in` applies only to an estimate, and these partitions are read from the file. "
+            "Name a `target` to get an estimate."
         )
     not_placed: list[Row] = []
     for name, model in named.items():
-        if not is_estimate and (real[name] or model.runtime == "torch"):  # which lends its names
+        # Torch only supplies names.
+        if not is_estimate and (real[name] or model.runtime == "torch"):
             continue
         is_causal = target.example and not options.require_graph and facts_of(model, None).is_causal
         if is_causal or not is_estimate:
-            which = "a language model" if is_causal else f"beside real partitions, {name}"
-            reason = f"not placed: {which} is placed only on a `target` that you name"
+            which = "a language model" if is_causal else f"beside an ExecuTorch program, {name}"
+            reason = f"not placed: {which} is checked against a chip only if you name a `target`"
             not_placed.append({"model": name, "reason": reason})
             continue
         try:
@@ -111,7 +113,7 @@ def _note(target: Target) -> str:
     else:
         note = "An estimate from the target's published limits. Its compiler has the last word."
     if target.computes_in_integers and not target.is_provider:
-        note += " A float model is judged as if that compiler quantized all of it."
+        note += " A float model is judged as if the compiler quantized all of it."
     if target.note:
         note += f" {target.note}"
     if target.example:
@@ -121,7 +123,7 @@ def _note(target: Target) -> str:
 
 def _why_no_graph(model: Model, error: Exception) -> str:
     if model.keeps_modules and model.provenance.precision != "float":
-        return "a quantized eager or FX model gives no ONNX graph. Pass an ONNX export of it."
+        return "a quantized eager or FX model cannot be exported here. Pass an ONNX export of it."
     return model.why_no_layers or describe(error)
 
 
@@ -131,16 +133,16 @@ def _require_named(opt_in: Sequence[str], target: Target, splits: Sequence[Split
     for pattern in opt_in if splits else ():
         if pattern not in target.listed and not any(is_named(op, pattern) for op in ops):
             hint = did_you_mean(pattern, {*target.on_request, *(op.key.layer for op in ops)})
-            raise InputError(f"opt_in: '{pattern}' names no operator and no layer. {hint}")
+            raise InputError(f"opt_in: '{pattern}' matches no operator and no layer. {hint}")
 
 
 def _require_no_lost_entry(target: Target, splits: Sequence[Split]) -> None:
-    """Where a target's base accelerates the operator anyway, a slip would leave no trace."""
+    """Refuse a misspelt operator that would go unnoticed because the real one is accelerated."""
     accelerated = {op.written_as for split in splits for op in split.accelerated}
     for name, op_type in product(sorted(target.listed), sorted(accelerated)):
         adds_nothing = target.accelerator.get(name) in ([], target.accelerator.get(op_type, []))
         if is_slip_for(name, op_type) and not adds_nothing:
             raise InputError(
-                f"target {target.name}: '{name}' is no ONNX operator, so what is said of it has "
-                f"no effect. Did you mean '{op_type}'?"
+                f"target {target.name}: '{name}' is not an ONNX operator, so its entry has no "
+                f"effect. Did you mean '{op_type}'?"
             )

@@ -21,11 +21,12 @@ ATTRIBUTE = "attribute."
 @dataclass(frozen=True)
 class Fact:
     kind: Kind | None  # None for an attribute, which may be anything
-    label: str  # shown in a broken rule
+    label: str  # shown in reasons and in the reference. For a flag it is a whole clause
     function: Callable[[Op], Any]
 
     def of(self, op: Op) -> Any:
-        """A value, or a list of which every entry must keep a rule. None does not apply."""
+        """The fact's value, or a list of values that must each keep the rule. None means that the
+        fact does not apply to this operator."""
         try:
             return self.function(op)
         except (IndexError, ValueError, ZeroDivisionError):  # the operator has no such axis
@@ -38,7 +39,7 @@ FACTS: dict[str, Fact] = {}
 def fact_named(name: str) -> Fact:
     if name.startswith(ATTRIBUTE):
         key = name.removeprefix(ATTRIBUTE)
-        return Fact(None, key, partial(_attribute, key))
+        return Fact(None, f"attribute {key}", partial(_attribute, key))
     if name not in FACTS:
         raise ValueError(
             f"unknown fact '{name}'. {did_you_mean(name, FACTS)} "
@@ -48,8 +49,9 @@ def fact_named(name: str) -> Fact:
 
 
 def _attribute(key: str, op: Op) -> Any:
-    """Later opsets turn some into inputs, such as a reduction's axes and a Clip's bounds."""
-    import onnx  # not while a config is checked
+    """Later opsets turn some attributes into inputs, such as a reduction's axes and Clip's
+    bounds."""
+    import onnx  # imported late, to keep config checks fast
 
     if key in op.attributes or op.domain or not onnx.defs.has(op.type, op.opset):
         value = op.attributes.get(key)
@@ -63,7 +65,7 @@ def _declarer(kind: Kind) -> Callable[[str, str, Callable[[Op], Any]], None]:
 
 
 def _second(op: Op, is_constant: bool) -> Operand:
-    """An operator that has no such input has none of its facts."""
+    """Raises IndexError if there is no such second input, so that its facts do not apply."""
     operand = op.input(1)
     if operand is None or operand.is_constant != is_constant:
         raise IndexError
@@ -78,32 +80,40 @@ number, text, flag = _declarer("a number"), _declarer("text"), _declarer("true o
 
 # Ranks and sizes
 text("operator", "operator", lambda op: op.written_as)
-flag("has_open_axis", "a dynamic shape", lambda op: op.has_open_axis)
-number("rank", "rank", lambda op: [len(it.shape) for it in op.tensors])
-number("input_rank", "input rank", lambda op: len(op.shape(0)))
+flag("has_open_axis", "an input has a dynamic axis", lambda op: op.has_open_axis)
+number("rank", "rank of a tensor", lambda op: [len(it.shape) for it in op.tensors])
+number("input_rank", "rank of the first input", lambda op: len(op.shape(0)))
 number("input_ranks", "rank of an input", lambda op: [len(it.shape) for it in op.given])
 number("batch", "batch size", lambda op: [n for it in op.tensors for n in it.shape[:1]])
-number("model_batch", "the model's batch size", lambda op: op.model_batch)
-number("sequence_batch", "batch size", lambda op: op.shape(0)[1 - op.attributes.get("layout", 0)])
-number("lengths", "axis length", lambda op: [n for it in op.tensors for n in it.shape[1:]])
+number("model_batch", "model's batch size", lambda op: op.model_batch)
+number(
+    "sequence_batch",
+    "batch size of the sequences",
+    lambda op: op.shape(0)[1 - op.attributes.get("layout", 0)],
+)
+number(
+    "lengths",
+    "length of an axis after the batch",
+    lambda op: [n for it in op.tensors for n in it.shape[1:]],
+)
 number(
     "input_lengths",
     "length of an input's axis",
     lambda op: [n for it in op.given for a, n in enumerate(it.shape) if a not in it.open_axes],
 )
-number("elements", "tensor size", lambda op: [prod(it.shape) for it in op.tensors])
+number(
+    "elements", "number of elements in a tensor", lambda op: [prod(it.shape) for it in op.tensors]
+)
 number(
     "tensor_bytes",
     "size of a quantized tensor in bytes",
     lambda op: [prod(it.shape) * (g.integer_bits(it) or 8) // 8 for it in op.tensors],
 )
-number("sample_elements", "C×H×W", lambda op: prod(op.shape(0)[1:]))
+number("sample_elements", "input C×H×W", lambda op: prod(op.shape(0)[1:]))
 number("aligned_elements", "C×H×W after alignment padding", g.aligned_elements)
 number("channels", "channel count", lambda op: [n for it in op.tensors for n in it.shape[1:2]])
 number("input_channels", "input channel count", lambda op: list(op.shape(0)[1:2]))
-number(
-    "output_channels_over_4", "remainder of the output channels over 4", lambda op: op.result[1] % 4
-)
+number("output_channels_over_4", "number of output channels modulo 4", lambda op: op.result[1] % 4)
 number("input_sides", "input height or width", lambda op: list(op.shape(0)[2:]))
 number("input_area", "input H×W", lambda op: prod(op.shape(0)[2:]))
 number("second_input_size", "size of the second input", lambda op: prod(op.shape(1)))
@@ -120,7 +130,7 @@ text("input_type", "input type", lambda op: [it.precision for it in op.features]
 text("output_type", "output type", lambda op: [it.precision for it in op.outputs])
 text("weight_type", "weight type", lambda op: _second(op, True).precision)
 text("computed_index_type", "type of the computed indices", lambda op: _second(op, False).dtype)
-number("stored_indices", "index", lambda op: _second(op, True).values)
+number("stored_indices", "constant index", lambda op: _second(op, True).values)
 number(
     "activation_bits",
     "width of a quantized activation in bits",
@@ -132,8 +142,12 @@ number(
     lambda op: g.integer_bits(op.after("BatchNormalization", "Relu", "Clip").outputs[0]),
 )
 
-# Quantization, which only a provider's targets know
-flag("is_quantized", "quantized", lambda op: any(it.params for it in (*op.given, *op.outputs)))
+# Quantization. These facts are known only when the target is a provider of onnxruntime.
+flag(
+    "is_quantized",
+    "the layer is quantized",
+    lambda op: any(it.params for it in (*op.given, *op.outputs)),
+)
 text(
     "quantized_type",
     "type of a quantized activation",
@@ -141,7 +155,7 @@ text(
 )
 number(
     "activation_scales",
-    "number of an activation's scales",
+    "number of scales for an activation",
     lambda op: [len(_listed(it, "scale")) for it in op.tensors if it.params],
 )
 text(
@@ -151,15 +165,15 @@ text(
 )
 flag(
     "dequantizes_weights",
-    "a DequantizeLinear of the weights outside a QDQ group",
+    "the weights are dequantized outside a QDQ group",
     lambda op: _second(op, True).unfolded_by == "quantizer",
 )
-flag("has_quantized_output", "a quantized output", lambda op: op.outputs[0].params is not None)
+flag("has_quantized_output", "the output is quantized", lambda op: op.outputs[0].params is not None)
 number("output_scale", "scale of the output", lambda op: _listed(op.outputs[0], "scale"))
 number(
     "output_zero_point", "zero point of the output", lambda op: _listed(op.outputs[0], "zero_point")
 )
-flag("requantizes", "another scale or zero point for the output than for the input", g.requantizes)
+flag("requantizes", "the output has another scale or zero point than the input", g.requantizes)
 text(
     "quantized_weight_type",
     "type of the quantized weights",
@@ -167,7 +181,7 @@ text(
 )
 number(
     "weight_scales",
-    "number of the weights' scales",
+    "number of scales for the weights",
     lambda op: len(_listed(_second(op, True), "scale")) or None,
 )
 number(
@@ -189,11 +203,21 @@ number(
 )
 number("aligned_volume", "input C×D×H×W with W aligned to 256", g.aligned_volume)
 number("groups", "number of groups", g.groups)
-number("group_inputs", "input channels per group", lambda op: op.shape(0)[1] // g.groups(op))
-number("group_outputs", "output channels per group", lambda op: op.result[1] // g.groups(op))
-flag("is_grouped", "grouped, and not depthwise", lambda op: 1 < g.groups(op) < op.shape(0)[1])
+number(
+    "group_inputs", "number of input channels per group", lambda op: op.shape(0)[1] // g.groups(op)
+)
+number(
+    "group_outputs", "number of output channels per group", lambda op: op.result[1] // g.groups(op)
+)
 flag(
-    "is_plain", "neither grouped nor dilated", lambda op: g.groups(op) == 1 == max(g.dilations(op))
+    "is_grouped",
+    "the conv is grouped but not depthwise",
+    lambda op: 1 < g.groups(op) < op.shape(0)[1],
+)
+flag(
+    "is_plain",
+    "the conv is neither grouped nor dilated",
+    lambda op: g.groups(op) == 1 == max(g.dilations(op)),
 )
 
 # Strides, dilations and padding
@@ -205,10 +229,10 @@ number(
     lambda op: g.strides(op)[-2:][0] - g.strides(op)[-1],
 )
 number("dilation", "dilation", g.dilations)
-flag("is_dilated", "dilated", lambda op: max(g.dilations(op)) > 1)
+flag("is_dilated", "the kernel is dilated", lambda op: max(g.dilations(op)) > 1)
 flag(
     "dilation_is_power_of_2",
-    "dilation by a power of 2",
+    "the dilation is a power of 2",
     lambda op: [step.bit_count() == 1 for step in g.dilations(op)],
 )
 number(
@@ -218,12 +242,12 @@ number(
 )
 number(
     "dilation_over_stride",
-    "remainder of dilation over stride",
+    "dilation modulo the stride",
     lambda op: list(map(mod, g.dilations(op), g.strides(op))),
 )
 number(
     "input_over_dilation",
-    "remainder of the input's side over the dilation",
+    "input height or width modulo the dilation",
     lambda op: list(map(mod, op.shape(0)[2:], g.dilations(op))),
 )
 number("padding", "padding", g.padding)
@@ -241,8 +265,8 @@ number(
 number("output_padding", "output padding", lambda op: list(op.attributes.get("output_padding", [])))
 
 # Broadcasts and products
-text("broadcast", "broadcast", g.broadcast)
-flag("broadcasts_batch", "broadcast over the batch axis", g.broadcasts_batch)
+text("broadcast", "kind of broadcast", g.broadcast)
+flag("broadcasts_batch", "an input is broadcast over the batch axis", g.broadcasts_batch)
 number(
     "broadcast_inputs",
     "number of inputs that are broadcast",
@@ -255,11 +279,13 @@ number(
     "difference between the inputs' ranks",
     lambda op: abs(len(op.shape(0)) - len(op.shape(1))),
 )
-number("matrix_sides", "matrix side", lambda op: [*op.shape(0)[-2:], *op.shape(1)[-2:]])
-number("matrix_stack", "leading axis length", lambda op: [*op.shape(0)[:-2], *op.shape(1)[:-2]])
+number("matrix_sides", "length of a matrix side", lambda op: [*op.shape(0)[-2:], *op.shape(1)[-2:]])
+number(
+    "matrix_stack", "length of a leading axis", lambda op: [*op.shape(0)[:-2], *op.shape(1)[:-2]]
+)
 text("matmul_broadcast", "broadcast over the leading axes", g.matmul_broadcast)
 text("matmul_form", "form of the product", g.matmul_form)
-text("dense_map", "the map before flattening", g.dense_map)
+text("dense_map", "size of the feature map before flattening", g.dense_map)
 number("dense_channels", "channel count before flattening", lambda op: g.dense_input(op)[0])
 number("dense_volume", "C×H×W before flattening", lambda op: prod(g.dense_input(op)))
 
@@ -270,14 +296,14 @@ text(
     lambda op: op.attributes.get("mode", "constant" if op.type == "Pad" else "nearest"),
 )
 number("axis", "axis", g.axis)
-number("keepdims", "keepdims", lambda op: op.attributes.get("keepdims", 1))
+number("keepdims", "attribute keepdims", lambda op: op.attributes.get("keepdims", 1))
 number("blocksize", "block size", lambda op: op.attributes.get("blocksize"))
 flag(
     "flattens_axes",
-    "it spans all axes from its own on, as before opset 13",
+    "it flattens all axes from its `axis` on, as before opset 13",
     lambda op: op.opset < 13,
 )
-text("reduced_axes", "reduced axes", g.reduced_axes)
+text("reduced_axes", "set of reduced axes", g.reduced_axes)
 number(
     "reduced_lengths",
     "length of a reduced axis",
@@ -285,12 +311,12 @@ number(
 )
 number(
     "uneven_split",
-    "remainder of the axis over a part",
+    "axis length modulo a part's length",
     lambda op: [op.shape(0)[g.axis(op)] % max(it.shape[g.axis(op)], 1) for it in op.outputs],
 )
 number(
     "axis_over_parts",
-    "remainder of the axis over the number of parts",
+    "axis length modulo the number of parts",
     lambda op: op.shape(0)[g.axis(op)] % len(op.outputs),
 )
 number("changed_axes", "changed axis", g.changed_axes)
@@ -298,14 +324,14 @@ number("changed_axis_count", "number of changed axes", lambda op: len(g.changed_
 number("upscale", "upscaling factor", g.upscale)
 flag(
     "upscale_is_power_of_2",
-    "upscaling by a power of 2",
+    "the upscaling factor is a power of 2",
     lambda op: [log2(factor).is_integer() for factor in g.upscale(op)],
 )
 number("upscale_excess", "height factor minus width factor", g.upscale_excess)
 
 # Neighbours
-flag("feeds_shortcut", "followed by a shortcut Add", g.feeds_shortcut)
-flag("flattens_for_gemm", "flattening a map for an accelerated Gemm", g.flattens_for_gemm)
-flag("ends_subgraph", "last in its subgraph", g.ends_subgraph)
-flag("is_last", "last in the model", lambda op: not op.readers)
-flag("is_output", "an output of the model", lambda op: op.is_output)
+flag("feeds_shortcut", "a shortcut Add follows the layer", g.feeds_shortcut)
+flag("flattens_for_gemm", "it flattens a feature map for an accelerated Gemm", g.flattens_for_gemm)
+flag("ends_subgraph", "the layer is the last in its partition", g.ends_subgraph)
+flag("is_last", "the layer is the last in the model", lambda op: not op.readers)
+flag("is_output", "the layer writes an output of the model", lambda op: op.is_output)

@@ -1,4 +1,4 @@
-"""Words a split as findings: one alarm for each cause, however many layers share it."""
+"""The findings of a placement: one warning for each cause, however many layers share it."""
 
 from __future__ import annotations
 
@@ -17,28 +17,33 @@ _MOST_TO_MOVE = 3  # layers
 _ANY_OPERATOR = (Cause.DYNAMIC_SHAPE, Cause.FLOAT_LAYER, Cause.QUANTIZATION_FORM)
 
 _FIX_AXES = "python -m onnxruntime.tools.make_dynamic_shape_fixed"
-_MOVE = ", or move it to the start or end of the model, where it splits no partition"
-_REPLACE = f"Replace the operator with one that the accelerator has{_MOVE}."
+_MOVE = ", or move it to the start or end of the model, where it does not split a partition"
+_REPLACE = f"Replace the operator with one that the accelerator supports{_MOVE}."
 _ADVICE = {
     Cause.LIMIT: f"Change the layer to fit the limit{_MOVE}.",
     Cause.CPU_OPERATOR: _REPLACE,
     Cause.UNLISTED: _REPLACE,
-    Cause.NOT_REQUESTED: "Ask the compiler to move it, and set `opt_in` to see the split then.",
-    Cause.NOT_INTEGRATED: "Replace the operator, or give the runtime a kernel of your own for it.",
-    Cause.BEYOND_OPSET: "Export the model at the target's opset, with no runtime's own operators.",
-    Cause.DYNAMIC_SHAPE: "Give the tensor a fixed size, as with a mask in place of a selection.",
-    Cause.FLOAT_LAYER: "Quantize the model with this `target`, or give the compiler the float one.",
-    Cause.QUANTIZATION_FORM: "The target does not take this form of quantization. Quantize the "
-    "model with this `target`, or place the float one.",
+    Cause.NOT_REQUESTED: "Ask the vendor's compiler to move it to the accelerator, and name it in "
+    "`opt_in` to see the result here.",
+    Cause.NOT_INTEGRATED: "Replace the operator, or write a custom kernel for it.",
+    Cause.BEYOND_OPSET: "Export the model at the target's opset, and without onnxruntime's own "
+    "operators.",
+    Cause.DYNAMIC_SHAPE: "Give the tensor a fixed size, for example by masking values instead of "
+    "selecting them.",
+    Cause.FLOAT_LAYER: "Quantize the model with this `target`, or give the float model to the "
+    "vendor's compiler.",
+    Cause.QUANTIZATION_FORM: "The target does not support this form of quantization. Quantize the "
+    "model with this `target`, or check the float model instead.",
 }
 _OPEN_AXIS_ADVICE = (
-    f"Fix the input's axes with {_FIX_AXES}. The target's `fixes_input_shapes: true` shows the "
-    "split then."
+    f"Give the input's axes fixed lengths with `{_FIX_AXES}`. To preview the result, set "
+    "`target.fixes_input_shapes=true`."
 )
 
 
 def findings_of(split: Split) -> Iterator[Finding]:
-    """The costliest first. A finding names one layer, so the others of its cause get notes."""
+    """The costliest cause comes first. A finding names one layer, so each other layer with the same
+    cause gets a note."""
     by_cause: dict[Hashable, list[Part]] = defaultdict(list)
     for part in split.parts:
         if part.device != "accelerator":
@@ -53,12 +58,14 @@ def findings_of(split: Split) -> Iterator[Finding]:
         alarms = [(parts, str(parts[0].reason), _advice(parts)) for parts in causes[:shown]]
         if rest := [part for parts in causes[shown:] for part in parts]:
             types = dict.fromkeys(op.verdict.op for part in rest for op in part.ops)
-            reason = f"{len(causes) - shown} lesser causes, in {', '.join(types)}"
-            alarms.append((rest, reason, "Table `placement` has each reason."))
+            reason = f"{len(causes) - shown} smaller causes affect {', '.join(types)}"
+            alarms.append((rest, reason, "The table `placement` gives the reason for each layer."))
         for parts, cause, advice in alarms:
             finding = partial(_finding, split, staying, cause)
             if severity == "info":
-                yield finding(parts, f"{cause}. That splits no partition.")
+                yield finding(
+                    parts, f"{cause}. This does not split a partition, so it costs little."
+                )
             else:
                 yield finding(parts, cause, severity, advice)
             notes |= {part: finding([part], str(part.reason)) for part in parts[1:]}
@@ -71,14 +78,14 @@ def _cause_key(verdict: Verdict) -> Hashable:
 
 
 def _cost(split: Split, parts: list[Part]) -> tuple[float, int]:
-    """The share of all MACs to a tenth, then the layers that lie between partitions."""
+    """The share of all MACs, rounded to a tenth, and the number of layers between partitions."""
     cutting = sum(not split.between_partitions.isdisjoint(part.ops) for part in parts)
     return round(split.share(parts) or 0, 1), cutting
 
 
 def _severity(split: Split, parts: list[Part]) -> Severity:
     if parts[0].device == "unsupported":
-        # A list of ONNX operators cannot rule on what an exporter or a runtime could write anew.
+        # An exporter or a runtime could rewrite these with listed operators, so they may still run.
         causes = {op.verdict.cause for part in parts for op in part.ops}
         is_spelling = causes <= {Cause.BEYOND_OPSET, Cause.QUANTIZATION_FORM}
         return "warning" if is_spelling and split.target.opset else "error"
@@ -90,7 +97,8 @@ def _advice(parts: list[Part]) -> str:
     verdict = parts[0].ops[0].verdict
     assert verdict.cause is not None
     advice = _OPEN_AXIS_ADVICE if verdict.fact == OPEN_AXIS else _ADVICE[verdict.cause]
-    can_move = parts[0].device == "cpu" and len(parts) <= _MOST_TO_MOVE  # or else it runs nowhere
+    # An unsupported layer runs nowhere, so moving it does not help.
+    can_move = parts[0].device == "cpu" and len(parts) <= _MOST_TO_MOVE
     return advice if can_move else advice.replace(_MOVE, "")
 
 
@@ -103,7 +111,7 @@ def _finding(
     severity: Severity = "info",
     advice: str = "",
 ) -> Finding:
-    """A layer whose own work is `staying` on the accelerator is not said to leave it."""
+    """A layer whose main operator is `staying` on the accelerator is not said to leave it."""
     first, more = parts[0], len(parts) - 1
     subject = " + ".join(first.covers) + (
         f" and {more} more layer{'s' * (more > 1)}" if more else ""
@@ -113,11 +121,11 @@ def _finding(
     elif all(part.key in staying for part in parts):
         subject = f"part of {subject}"
     if share := split.share(parts):
-        subject += f", with {100 * share:.3g}% of the MACs,"
-    outcome = "would leave the accelerator" if first.device == "cpu" else "cannot run at all"
+        subject += f", with {100 * share:.3g}% of the multiply-accumulates,"
+    outcome = "would fall back to the CPU" if first.device == "cpu" else "cannot run at all"
     standing = "an example" if split.target.example else "an estimate"
     if split.is_measured:
-        outcome, standing = "could not be placed", "measured"
+        outcome, standing = "could not be delegated", "measured"
     return Finding(
         code="cpu_fallback" if first.device == "cpu" else "unsupported_op",
         severity=severity,
@@ -132,7 +140,8 @@ def _finding(
 
 
 def _pinned_axes(split: Split) -> Iterator[Finding]:
-    """What was assumed of open axes. That a compiler is told the batch size is no news."""
+    """A note on the lengths assumed for dynamic axes. A compiler is always given a batch size, so
+    that axis alone needs no note."""
     axes, is_compiled = split.lowered.open_axes, not split.target.is_provider
     if split.target.fixes_input_shapes:
         pinned = [name for name in axes if axes[name] != [0] or not is_compiled]
@@ -144,9 +153,9 @@ def _pinned_axes(split: Split) -> Iterator[Finding]:
             code="dynamic_shape",
             severity="info",
             model=split.model,
-            message=f"the input has open axes, and the split on {split.target.name} holds once "
-            f"they are fixed at {shapes}",
+            message=f"the model's input has dynamic axes, and the estimate for {split.target.name} "
+            f"holds only if they are fixed at {shapes}",
             advice="Give the compiler these shapes, and pad the data to them."
             if is_compiled
-            else f"Fix them before deploying, with {_FIX_AXES}.",
+            else f"Fix them before deploying, with `{_FIX_AXES}`.",
         )

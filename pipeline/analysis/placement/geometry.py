@@ -1,4 +1,4 @@
-"""The facts of an operator that take more than a line to work out, or that others build on."""
+"""Computes the facts of an operator that take more than a line, or that other facts use."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from math import prod
 
 from pipeline.analysis.placement.ops import Op, Operand, Shape, bits_of
 
-_DEEP_VOLUME = 4096  # of D×C, above which a 3D conv's rows are aligned
-# The ranks of a single matrix that the Bernoulli2 table lists, by the rank of the one before it.
+_DEEP_VOLUME = 4096  # a 3D conv's rows are aligned when its D×C is above this
+# For each rank of a MatMul's first input, the ranks of the constant that Bernoulli2 allows.
 _MATRIX_RANKS = {1: (2, 3, 4), 2: (1, 2, 4), 3: (1, 2, 3), 4: (1, 2, 3, 4)}
 
 
 def integer_bits(operand: Operand) -> int | None:
-    """Of a quantized tensor. Wider integers are indices and the like."""
+    """The bit width of a quantized tensor. None for floats and for wider integers, such as
+    indices."""
     bits = bits_of(operand.precision)
     return bits if "int" in operand.precision and bits <= 16 else None
 
@@ -49,7 +50,8 @@ def groups(op: Op) -> int:
 
 
 def padding(op: Op) -> list[int]:
-    """What `auto_pad` or `output_shape` comes to has the odd one at the end."""
+    """The pads of each side. With `auto_pad` or `output_shape`, an odd remainder goes at the
+    end."""
     if op.type == "Pad":
         return list(op.setting("pads", 1) or [])
     if "SAME" not in str(op.attributes.get("auto_pad")) and "output_shape" not in op.attributes:
@@ -73,7 +75,7 @@ def padding_over_strides(op: Op) -> list[int]:
 
 
 def strided_kernel_volume(op: Op) -> int:
-    """The weights of a transposed conv that go into one output."""
+    """The number of a transposed conv's weights that contribute to one output value."""
     axes = zip(window(op), strides(op), padding(op) or itertools.repeat(0), strict=False)
     return prod((k - 1 + pad % s) // s + 1 for k, s, pad in axes) * op.shape(0)[1] // groups(op)
 
@@ -109,7 +111,7 @@ def upscale_excess(op: Op) -> float:
 
 
 def broadcast_shapes(op: Op) -> list[Shape]:
-    """Those of the inputs that are smaller than the output, at its rank."""
+    """The shapes of the inputs that are smaller than the output, padded to the output's rank."""
     shapes = (_padded(item.shape, len(op.result)) for item in op.given)
     return [shape for shape in shapes if shape != op.result]
 
@@ -131,14 +133,15 @@ def broadcasts_batch(op: Op) -> bool:
 def merged_rank(op: Op) -> int:
     stretched = [False] * len(op.result)
     for item in (item for item in op.given if prod(item.shape) > 1):
-        # A constant is the same for every sample, which is no broadcast over the batch.
+        # A constant is the same for every sample, which does not count as a batch broadcast.
         for axis in range(item.is_constant, len(op.result)):
             stretched[axis] |= _padded(item.shape, len(op.result))[axis] != op.result[axis]
     return sum(len(list(run)) if is_on else 1 for is_on, run in itertools.groupby(stretched))
 
 
 def broadcast_rank(op: Op) -> int:
-    """Without axes of length 1, and with neighbours merged where the same inputs are stretched."""
+    """The rank after dropping axes of length 1, and merging neighbouring axes along which the same
+    inputs are broadcast."""
     axes = zip(*(_padded(item.shape, len(op.result)) for item in op.given), strict=True)
     return len(list(itertools.groupby([n == 1 for n in own] for own in axes if max(own) > 1)))
 
@@ -169,7 +172,7 @@ def matmul_form(op: Op) -> str:
 
 
 def dense_input(op: Op) -> Shape:
-    """C, H and W of what a Gemm reads, from before it was flattened."""
+    """The C, H and W of a Gemm's input before it was flattened."""
     source = _flattened_map(op.writers[0]) if len(op.writers) == 1 else None
     return source[1:] if source else (op.shape(0)[0 if op.attributes.get("transA") else 1], 1, 1)
 

@@ -1,4 +1,4 @@
-"""Gives each operator its device, by a target's rules."""
+"""Assigns each operator to the accelerator or the CPU, by a target's rules."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ OPEN_AXIS = "has_open_axis"
 _NO_OPEN_AXIS = Rule(
     fact=OPEN_AXIS,
     one_of=[False],
-    reason="a dynamic shape, which follows an open axis of the model's input",
+    reason="the chip needs fixed shapes, and the shape here depends on a dynamic input axis",
 )
-_FLOAT_LAYER = "the layer is float in a quantized model, and the accelerator computes in integers"
+_FLOAT_LAYER = "the accelerator computes in integers, and this layer was left in float"
 _FORM_FACTS = ("dequantizes_weights", "input_type_pair")
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 # onnxruntime has no kernel for these, and so expands them before a provider sees the graph.
@@ -31,7 +31,7 @@ _EXPANDED_FOR_PROVIDERS = ("HardSwish", "Mish")
 def place(
     ops: Sequence[Op], target: Target, provenance: Provenance, opt_in: Collection[str]
 ) -> None:
-    """Gives each its verdict. They are in running order."""
+    """Set the verdict of each operator. `ops` must be in running order."""
     floats = {Key(layer, n) for layer, calls in provenance.float_layers.items() for n in calls}
     if provenance.precision != "float":
         floats.update(op.key for op in ops if op.has_float_weights)
@@ -53,7 +53,7 @@ def place(
 
 
 def is_named(op: Op, pattern: str) -> bool:
-    """By its type, or by a glob on a layer that it covers."""
+    """Whether the pattern is the operator's type, or a glob for a layer that it covers."""
     return pattern == op.type or any(fnmatchcase(member.layer, pattern) for member in op.members)
 
 
@@ -61,18 +61,20 @@ def judge(op: Op, target: Target, is_requested: bool = False) -> Verdict:
     try:
         return _judge(op, target, is_requested)
     except UnknownShapeError:
-        reason = f"{op.type}: a dynamic shape, which is only known at run time"
+        reason = (
+            f"the chip needs fixed shapes, and this {op.type}'s shape is known only at run time"
+        )
         return Verdict("cpu", reason, Cause.DYNAMIC_SHAPE, op.type)
 
 
 def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
-    # A target that says nothing of integer operators takes them as the float ones.
+    # A target that does not list an integer operator treats it as the float operator.
     is_literal = target.is_provider or (op.domain and target.opset)
     name = op.written_as if is_literal or op.written_as in target.listed else op.type
     if name in target.cpu:
-        reason = f"{name} runs on the CPU on {target.name}"
+        reason = f"{name} always runs on the CPU on {target.name}"
         if name in target.accelerator:  # as when a file adds it to a target that it extends
-            reason += ", whose `cpu` list counts before `accelerator`"
+            reason += ", because its `cpu` list takes priority over `accelerator`"
         return _off(op, target, Cause.CPU_OPERATOR, reason)
     if target.accelerates(name, op.domain):
         rules = target.accelerator.get(name, target.accelerator.get(op.type, []))
@@ -81,10 +83,10 @@ def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
         verdict = _by_rules(op, target.on_request[name], target)
         if is_requested or verdict != ACCELERATED:
             return verdict
-        reason = f"{name} runs on the CPU on {target.name}, unless `opt_in` names it"
+        reason = f"{target.name} runs {name} on the CPU unless `opt_in` names it"
         return _off(op, target, Cause.NOT_REQUESTED, reason)
     if name in target.not_integrated:
-        reason = f"{name} is listed for the CPU on {target.name}, as not yet integrated"
+        reason = f"{target.name} lists {name} for the CPU, but has no kernel for it yet"
         return _off(op, target, Cause.NOT_INTEGRATED, reason)
     has_parts = not target.is_provider or name in _EXPANDED_FOR_PROVIDERS
     if not has_parts or (parts := decomposed(op)) is None:
@@ -93,7 +95,7 @@ def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
         same_setting = replace(part, model_batch=op.model_batch, has_open_axis=op.has_open_axis)
         verdict = _judge(same_setting, target, is_requested)
         if verdict != ACCELERATED:
-            reason = f"{op.type} is made of simpler operators, and {verdict.reason}"
+            reason = f"{op.type} is split into simpler operators, and {verdict.reason}"
             return replace(verdict, reason=reason, op=op.type)
     return ACCELERATED
 
@@ -108,11 +110,12 @@ def _by_rules(op: Op, own: Sequence[Rule], target: Target) -> Verdict:
 
 
 def _with_cause(broken: Verdict, op: Op) -> Verdict:
-    """Where an input is not constant only because it cannot be folded, that is what to change."""
+    """Refine the cause. If an input is not constant only because the runtime cannot fold it, then
+    the quantizer or dynamic axis that prevents the folding is what the user must change."""
     asks_for_constants = broken.fact in ("computed_inputs", "has_constant_weights")
     unfolded = {item.unfolded_by for item in op.inputs if item and asks_for_constants}
     if "quantizer" in unfolded:
-        reason = f"{broken.reason}, and what a DequantizeLinear of its own gives is no constant"
+        reason = f"{broken.reason}. Weights behind a separate DequantizeLinear are not constant"
         return replace(broken, reason=reason, cause=Cause.QUANTIZATION_FORM, fact="")
     if broken.fact in _FORM_FACTS:
         return replace(broken, cause=Cause.QUANTIZATION_FORM)
@@ -127,12 +130,12 @@ def _unlisted(op: Op, name: str, target: Target) -> Verdict:
         reason += f" (it lists '{misspelt[0]}', and spelling and case matter)"
     elif target.opset and (op.domain or not onnx.defs.has(name, target.opset)):
         cause = Cause.BEYOND_OPSET
-        reason += f": its list covers ONNX up to opset {target.opset}, which has none"
+        reason += f". Its list covers ONNX up to opset {target.opset}, which lacks this operator"
     return replace(_off(op, target, cause, reason), device=target.unlisted)
 
 
 def _off(op: Op, target: Target, cause: Cause, reason: str) -> Verdict:
-    """The verdict on an operator whose very type keeps it off the accelerator."""
+    """The verdict for an operator whose type alone keeps it off the accelerator."""
     if note := target.notes.get(op.written_as):
         reason += f" ({note})"
     if op.integer_type or op.is_quantizer:

@@ -31,13 +31,13 @@ from pipeline.runtimes.onnxruntime.offered import Offered, offered
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
 _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
-# Endings of the names of onnxruntime's own operators that hold no product.
+# Name endings of onnxruntime's own operators that contain no conv or matrix product.
 _WITHOUT_MACS = ("Gelu", "Normalization", "Softmax", "uantizeLinear", "RotaryEmbedding")
 
 
 @dataclass(frozen=True)
 class Edge:
-    """One reading of a tensor. None stands for the model's input, or for its output."""
+    """One use of a tensor. The writer is None for a model input, and the reader for an output."""
 
     tensor: str
     writer: Op | None
@@ -54,8 +54,9 @@ class Lowered:
 
 
 def lower(model: OnnxModel, batch: Batch, target: Target) -> Lowered:
-    """To a compiler, quantizers only state precision. To a provider they are nodes like any."""
-    model.require_onnx("an estimate from a target's rules")
+    """For a vendor's compiler, quantizers only state a precision. For a provider they are ordinary
+    nodes, which must be placed too."""
+    model.require_onnx("estimating the placement on a target")
     inputs = input_shapes(model, batch)
     lowered = Lowered(inputs, open_axes(model, inputs))
     fixed = {name: it if target.fixes_input_shapes else it[:1] for name, it in inputs.items()}
@@ -91,7 +92,8 @@ class _Lowering:
                 self._owners[node].goes_with = self._owners.get(main)
 
     def _made_at_run_time(self) -> dict[ir.Value, Unfolded]:
-        """The runtime folds neither a weight's DequantizeLinear nor the length of an open axis."""
+        """The values that the runtime cannot fold into constants: dequantized weights, and the
+        lengths of dynamic axes."""
         grouped = {node for group in self._qdq.values() for node in group}
         found: dict[ir.Value, Unfolded] = {}
         for node in (node for node in self._graph if node not in self._reads):
@@ -157,7 +159,7 @@ class _Lowering:
         return is_precision or node.op_type in self._removed
 
     def _chain(self, value: ir.Value) -> list[ir.Value]:
-        """The value, and those before it as far back as the operator that wrote it."""
+        """The value and its earlier forms, back to the operator that wrote it."""
         chain = [value]
         while (node := chain[-1].producer()) and self._passes_on(node) and node.inputs[0]:
             chain.append(node.inputs[0])
@@ -195,7 +197,7 @@ class _Lowering:
 
 
 def _add_params(op: Op, node: ir.Node, group: Collection[ir.Node]) -> None:
-    """Of the tensors that a quantizer, an integer operator or a QDQ group has as integers."""
+    """Attach quantization parameters to the operands that this node reads or writes as integers."""
     for position, (operand, item) in enumerate(zip(op.inputs, ops.operands(node), strict=True)):
         writer = item.value.producer() if item.value else None
         own = node if node.op_type == ops.DEQUANTIZE and not position else None
@@ -211,11 +213,11 @@ def _add_params(op: Op, node: ir.Node, group: Collection[ir.Node]) -> None:
 def _macs(node: ir.Node, op: Op) -> int:
     if _is_opaque(node):
         raise UncountableError(
-            f"what {node.op_type} of the domain {node.domain} computes is not known"
+            f"the work of {node.op_type}, from the domain {node.domain}, cannot be counted"
         )
     if any(_is_opaque(it) or _float_type(it) in OPS_WITH_MACS for it in nodes.inner_nodes(node)):
         raise UncountableError(
-            f"how often the body of {node.op_type} runs is only known at run time"
+            f"the number of times that the body of {node.op_type} runs is known only at run time"
         )
     inputs = [operand.known_shape if operand else None for operand in op.inputs]
     output = op.outputs[0].known_shape if op.outputs else None
@@ -232,13 +234,15 @@ def _is_opaque(node: ir.Node) -> bool:
 
 
 def _is_scale(value: ir.Value, target: Target) -> bool:
-    """A dynamic quantizer's scale and zero point, which to a compiler are part of its reader."""
+    """Whether this is a dynamic quantizer's scale or zero point, which a compiler treats as part of
+    the operator that reads it."""
     node = value.producer()
     return not target.is_provider and bool(node and ops.is_quantizer(node) and value.index())
 
 
 def _scales_at_run_time(node: ir.Node) -> bool:
-    """Dynamic quantization keeps its own operator names, since no accelerator's table has it."""
+    """Whether this is a dynamically quantized operator. Such an operator keeps its own name, since
+    no accelerator's table lists it."""
     return ops.is_integer_op(node) and ops.rounded_result(node) is None and node.op_type != "QGemm"
 
 

@@ -1,4 +1,4 @@
-"""An operator as a target's rules see it, and the verdict on it. A config check imports this."""
+"""An operator as a target's rules see it, and its verdict. Config checks import this file."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ class Verdict:
     device: Device
     reason: str | None = None
     cause: Cause | None = None
-    op: str = ""  # the type at fault, which for a fused activation is that of its layer
-    fact: str = ""  # of the broken rule
+    op: str = ""  # the operator at fault. A fused activation has its layer's
+    fact: str = ""  # the fact whose rule was broken
 
 
 ACCELERATED = Verdict("accelerator")
@@ -50,11 +50,11 @@ class Operand:
     known_shape: Shape | None
     dtype: str = "float32"
     is_constant: bool = False
-    values: list[Any] | None = None  # of a small constant, such as axes or pads
-    quantized: str | None = None  # the type that a quantizer rounds it to
-    # The rest is known for a provider only.
-    params: QuantParams | None = None  # where the operator takes or gives it as integers
-    # What keeps the runtime from folding it, though it does not depend on the data's values.
+    values: list[Any] | None = None  # set for a small constant, such as axes or pads
+    quantized: str | None = None  # the type that a quantizer converts it to
+    # The remaining fields are known only when the target is a provider.
+    params: QuantParams | None = None  # set if the operator reads or writes it as integers
+    # What keeps the runtime from folding it into a constant, although no data flows into it.
     unfolded_by: Unfolded | None = None
     open_axes: tuple[int, ...] = ()
 
@@ -77,19 +77,19 @@ class Op:
     attributes: dict[str, Any] = field(default_factory=dict)
     writers: list[Op] = field(default_factory=list, repr=False)
     readers: list[Op] = field(default_factory=list, repr=False)
-    integer_type: str | None = None  # QLinearConv, where the file has that
+    integer_type: str | None = None  # such as QLinearConv, if the file has that form
     domain: str = ""
     opset: int = 11
     model_batch: int = 1
-    members: tuple[Member, ...] = ()  # of its layer
+    members: tuple[Member, ...] = ()  # the float model's layers that it belongs to
     macs: int | None = 0
     why_uncounted: str | None = None
     is_output: bool = False
     is_quantizer: bool = False
     has_float_weights: bool = False
-    has_open_axis: bool = False  # it reads a tensor whose shape follows an open input axis
+    has_open_axis: bool = False  # it reads a tensor whose shape depends on a dynamic axis
     goes_with: Op | None = field(default=None, repr=False)  # the operator of its QDQ group
-    verdict: Verdict = Verdict("cpu")  # set as it is judged, which is after its readers
+    verdict: Verdict = Verdict("cpu")  # set after the verdicts of its readers
     partition: int | None = None
 
     @property
@@ -133,17 +133,17 @@ class Op:
         return operand.shape if operand else ()
 
     def setting(self, name: str, position: int) -> list[Any] | None:
-        """What older opsets give as an attribute, and newer ones as a constant input."""
+        """A setting that older opsets give as an attribute, and newer ones as a constant input."""
         operand = self.input(position)
         return self.attributes.get(name, operand.values if operand else None)
 
     def after(self, *folded: str) -> Op:
-        """The last of the operators of these types that follow it and can be folded into it."""
+        """The last operator in the chain of these types that follows this one and folds into it."""
         reader = self.sole_reader
         return reader.after(*folded) if reader and reader.type in folded else self
 
 
 def bits_of(dtype: str) -> int:
-    """From numpy's name for a type."""
+    """The bit width in a numpy type name."""
     digits = re.search(r"\d+", dtype)
     return int(digits[0]) if digits else 8

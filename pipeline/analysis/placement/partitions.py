@@ -15,10 +15,11 @@ _MAX_STEPS, _MAX_ROUNDS = 5, 20
 
 
 def visits(ops: Sequence[Op], accelerated: Collection[Op], side: Side = "writers") -> dict[Op, int]:
-    """The most visits to the accelerator on a path that ends in each operator, or starts there.
+    """For each operator, the most times that a path to it (or from it) enters the accelerator.
 
-    No partition can hold two visits of one path, and all operators with one count can share one.
-    So an accelerated operator's count, less one, is its partition. `ops` is in running order.
+    A partition cannot hold two separate visits of one path, and all operators with the same count
+    can share a partition. So an accelerated operator's partition is its count minus one. `ops` must
+    be in running order.
     """
     found: dict[Op, int] = {}
     for op in ops if side == "writers" else reversed(ops):
@@ -37,16 +38,18 @@ class Step:
     partitions_before: int
     partitions_after: int
     ops: set[Op] = field(default_factory=set)
-    cuts: list[list[Op]] = field(default_factory=list)  # each helps only when all of it goes
+    # A cut closes only when all of its operators are replaced.
+    cuts: list[list[Op]] = field(default_factory=list)
 
 
 def replacement_steps(
     ops: Sequence[Op], accelerated: set[Op], kind_of: Callable[[Op], Hashable]
 ) -> list[Step]:
-    """The best step first, and each on top of those before it.
+    """The replacements that merge the most partitions, best first. Each builds on the earlier ones.
 
-    A step closes all cuts that are made by the same kinds of operator. A round takes a few
-    passes over the graph, however many candidates there are.
+    A cut is the set of CPU operators between two partitions. A step closes all cuts that consist of
+    the same kinds of operator. Each round takes a few passes over the graph, however many
+    candidates there are.
     """
     count = partition_count(ops, accelerated)
     steps: dict[frozenset[Hashable], Step] = {}
@@ -54,7 +57,7 @@ def replacement_steps(
         alike: dict[frozenset[Hashable], list[list[Op]]] = defaultdict(list)
         for cut in _cuts(ops, accelerated, count):
             alike[frozenset(map(kind_of, cut))].append(cut)
-        # Closing some cuts can show more of their kind, which lay beside them.
+        # Closing some cuts can reveal more of the same kind, on parallel paths.
         again = [kinds for kinds in list(steps)[-1:] if kinds in alike]
         new = [kinds for kinds in alike if kinds not in steps and len(steps) < _MAX_STEPS]
         if not again and not new:
@@ -62,7 +65,8 @@ def replacement_steps(
         kinds = max(again or new, key=lambda it: (len(alike[it]), -sum(map(len, alike[it]))))
         chosen = {op for cut in alike[kinds] for op in cut}
         left = partition_count(ops, accelerated | chosen)
-        if left > count - len(alike[kinds]):  # one became a new partition amid other CPU work
+        # A replaced operator became a new partition between CPU operators.
+        if left > count - len(alike[kinds]):
             chosen |= reachable(chosen, partial(_cpu_neighbours, accelerated))
             left = partition_count(ops, accelerated | chosen)
         step = steps.setdefault(kinds, Step(count, left))
@@ -74,9 +78,9 @@ def replacement_steps(
 
 
 def _cuts(ops: Sequence[Op], accelerated: set[Op], count: int) -> list[list[Op]]:
-    """For each two partitions in a row, all the operators that keep them apart.
+    """For each pair of consecutive partitions, the operators that keep them apart.
 
-    Those lie on a path that visits every partition. Any other could run earlier or later.
+    These lie on a path that visits every partition. Any other operator could run earlier or later.
     """
     before, after = visits(ops, accelerated), visits(ops, accelerated, "readers")
     cuts: dict[int, list[Op]] = defaultdict(list)

@@ -1,6 +1,6 @@
-"""The operators that onnxruntime offers a provider as one unit with the quantizers around them.
+"""Finds QDQ groups: an operator with its quantizers, which a provider takes or refuses whole.
 
-The conditions are those of its `qdq_selectors.cc`. A provider takes or refuses a group whole.
+The conditions follow onnxruntime's `qdq_selectors.cc`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant, qparams_of
 from pipeline.models.quant_params import QuantParams
 
-# Every input of these needs a quantizer. Of the others, only the first does.
+# These need a quantizer on every input. The other operators need one only on their first input.
 _ON_SEVERAL = "Add Concat Conv ConvTranspose Div Gemm MatMul Max Min Mul Pow PRelu Sub"
 _MOVERS = "Expand Flatten Gather MaxPool Reshape Resize Squeeze Tile Transpose Unsqueeze"
 _OTHERS = """
@@ -27,7 +27,7 @@ _GROUPED = _ALL_INPUTS | _KEEP_THEIR_SCALE | frozenset(_OTHERS.split())
 
 
 def group_of(node: ir.Node) -> list[ir.Node]:
-    """The quantizers that go with an operator, and a ReLU or Clip that they make redundant."""
+    """The quantizers in an operator's group, with any ReLU or Clip that they make redundant."""
     if node.op_type not in _GROUPED:
         return []
     wanted = node.inputs if node.op_type in _ALL_INPUTS else node.inputs[:1]
@@ -37,7 +37,7 @@ def group_of(node: ir.Node) -> list[ir.Node]:
     if not before or before != writers:
         return []
     if not all(after):
-        return before if node.op_type == "Gemm" else []  # only it may give floats
+        return before if node.op_type == "Gemm" else []  # only a Gemm may write floats
     activations = before[:1] if node.op_type in nodes.WEIGHTED_OPS else before
     first, *rest = every = [qparams_of(it) for it in (*activations, *(way[-1] for way in after))]
     if len({qparams and qparams.dtype for qparams in every}) > 1:
@@ -49,7 +49,7 @@ def group_of(node: ir.Node) -> list[ir.Node]:
 
 
 def way_to_quantizer(value: ir.Value) -> list[ir.Node]:
-    """The nodes up to the QuantizeLinear that alone reads a tensor. Empty if there is none."""
+    """The nodes up to the QuantizeLinear that is a tensor's only reader, or an empty list."""
     reader = ops.sole_reader(value)
     if reader is None or reader.op_type not in ("Relu", "Clip"):
         return [reader] if reader is not None and reader.op_type == ops.QUANTIZE else []

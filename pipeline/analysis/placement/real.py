@@ -1,4 +1,4 @@
-"""The partitions that a runtime has really made, in the terms of an estimate's."""
+"""Converts the partitions that a runtime really made into the form that estimates have."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pipeline.runtimes.readings import Operator, Partitioned, Value
 
 
 def real_split(name: str, found: Partitioned) -> Split:
-    """Work on constants alone is left out, unless a partition holds it."""
+    """Operators that read only constants are left out, unless they are inside a partition."""
     lowered = Lowered({f"input {n}": list(it.shape) for n, it in enumerate(found.inputs)}, {})
     inputs = {it.name: f"input {n}" for n, it in enumerate(found.inputs)}
     ops: dict[Operator | None, Op] = {}

@@ -1,4 +1,4 @@
-"""The shape and type of every tensor of an ONNX model at a batch, and which are dynamic."""
+"""Finds the shape and type of every tensor of an ONNX model for a batch, and which are dynamic."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ _SHAPING_INPUTS: dict[str, Sequence[int]] = {
 
 
 def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> dict[str, ir.Value]:
-    """Each tensor by name, with every open input axis at the batch's length.
+    """Every tensor by name, with the dynamic input axes set to the batch's lengths.
 
-    One that is left with no static shape follows the values in `data`, the tensors that carry data.
+    `data` holds the tensors that carry data. A tensor keeps a dynamic shape only if that shape
+    depends on their values.
     """
 
     def follows_values(node: ir.Node) -> bool:
@@ -52,17 +53,17 @@ def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> dic
             own.shape, own.dtype = ir.Shape(array.shape), ir.DataType.from_numpy(dtype)
 
     copy, values = _with_inputs(model, input_shapes(model, batch))
-    # Shape inference does not know onnxruntime's own operators, so a run tells their shapes.
+    # Shape inference does not know onnxruntime's own operators, so run the model for their shapes.
     measure(value for node in model.written_graph if node.domain for value in node.outputs)
     values = _inferred(copy, values)
-    # It also gives up on some others, and that must not be taken for a dynamic shape.
+    # Inference also gives up on some other tensors, which must not be mistaken for dynamic ones.
     results = (value for node in model.written_graph for value in node.outputs if value.name)
     measure(value for value in results if not _is_static(values[str(value.name)]))
     return values
 
 
 def open_axes(model: OnnxModel, inputs: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
-    """For each input that has any, the axes whose length the file does not state."""
+    """The dynamic axes of each input that has any."""
     found = {}
     for spec in model.inputs:
         lengths = spec.shape or [None] * len(inputs[spec.name])
@@ -72,8 +73,8 @@ def open_axes(model: OnnxModel, inputs: Mapping[str, Sequence[int]]) -> dict[str
 
 
 def following_open_axes(model: OnnxModel, batch: Batch) -> dict[str, tuple[int, ...]]:
-    """The tensors whose shape changes with an open axis other than the batch's, with the axes
-    that are known to."""
+    """The tensors whose shape depends on a dynamic axis other than the batch, each with its axes
+    that are known to vary."""
     given = input_shapes(model, batch)
     axes = {name: found for name, found in open_axes(model, given).items() if found != [0]}
     if not axes:
@@ -111,7 +112,7 @@ def _with_inputs(
 
 
 def _inferred(copy: ir.Model, values: dict[str, ir.Value]) -> dict[str, ir.Value]:
-    """Folding drops the operators that turn out to do nothing, but has inferred their shapes."""
+    """Folding drops operators that do nothing, so their shapes are kept from `values`."""
     optimizer.fold_constants(copy, onnx_shape_inference=True, should_fold=_should_fold)
     return values | ir.convenience.create_value_mapping(copy.graph)
 
@@ -135,8 +136,9 @@ def _spread(
     sources: Iterable[str],
     is_source: Callable[[ir.Node], bool],
 ) -> set[str]:
-    """The tensors with no static shape that owe it to one of the sources."""
-    unfixed, lengths = set(sources), set[str]()  # lengths: values worked out from an unfixed shape
+    """The tensors whose shape is dynamic because of one of the sources."""
+    # `lengths` holds values that are computed from a dynamic shape.
+    unfixed, lengths = set(sources), set[str]()
     for node in graph:
         names = [value.name for value in node.inputs if value is not None]
         reads_unfixed, reads_lengths = not unfixed.isdisjoint(names), not lengths.isdisjoint(names)

@@ -14,7 +14,7 @@ from pipeline.models.layer_graph import Key
 
 @dataclass(eq=False)
 class Part:
-    """A layer, or as much of it as runs in one place."""
+    """A layer, or the part of a layer that runs in one place."""
 
     key: Key
     device: Device
@@ -37,8 +37,8 @@ class Part:
 
 
 class Split:
-    """It gives each quantizer a layer, and each judged operator its partition, from 0, unless
-    that was measured."""
+    """A model's placement. It assigns each quantizer to a layer, and numbers the partitions from 0
+    unless they were read from the file."""
 
     def __init__(
         self, model: str, target: Target, lowered: Lowered, is_measured: bool = False
@@ -57,7 +57,8 @@ class Split:
         self.partition_count = len({op.partition for op in self.accelerated})
         parts: dict[tuple[Key, Device, int | None], Part] = {}
         for op in self.ops:
-            # A quantizer belongs to no layer, so it goes with a neighbour: one in its place if any.
+            # A quantizer belongs to no layer, so it joins a neighbour, if possible on its own
+            # device.
             near = [*_nearest_work(op, "writers"), *_nearest_work(op, "readers"), op]
             op.members = next((it for it in near[:-1] if _place(it) == _place(op)), near[0]).members
             parts.setdefault((op.key, *_place(op)), Part(op.key, *_place(op), [])).ops.append(op)
@@ -69,7 +70,7 @@ class Split:
 
 
 def total(counts: Iterable[int | None]) -> int | None:
-    """None where one of them is not known."""
+    """The sum, or None if any count is unknown."""
     listed = list(counts)
     return None if None in listed else sum(filter(None, listed))
 

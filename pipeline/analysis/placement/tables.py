@@ -17,7 +17,7 @@ from pipeline.analysis.placement.target import Target
 from pipeline.core.results import Row
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 
-# After `model`. A table states them even when it is empty.
+# The columns that follow `model`. A table states them even when it is empty.
 _COLUMNS = {
     "placement": "layer covers call op ops device partition reason cause macs",
     "partitions": "partition first_layer last_layer layers macs mac_share bytes_in bytes_out",
@@ -147,7 +147,8 @@ def _side(op: Op | None, end: str) -> str:
 
 
 def _crossing_type(edge: Edge, target: Target) -> str:
-    """A quantizer's type, or else the one that the target gives to a float tensor."""
+    """The type in which a tensor crosses a boundary: that of its quantizer, or else the type that
+    the target gives to float tensors."""
     operand, writer = edge.operand, edge.writer
     if operand.quantized or "float" not in operand.dtype or target.computes_in == "as_written":
         return operand.precision
@@ -160,7 +161,8 @@ def _crossing_type(edge: Edge, target: Target) -> str:
 
 
 def _stated_nearby(op: Op | None, side: Side) -> str | None:
-    """The first quantizer's type further into the partition, which a Reshape, say, passes on."""
+    """The type of the nearest quantizer inside the partition, since a Reshape passes that type
+    on."""
     while op is not None and op.is_accelerated:
         beyond = op.features if side == "writers" else op.outputs
         if stated := next((item.quantized for item in beyond if item.quantized), None):

@@ -14,12 +14,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator
 
 from pipeline.analysis.placement.facts import ATTRIBUTE
-from pipeline.analysis.placement.rules import Conditions, Rule
+from pipeline.analysis.placement.rules import Conditions, Rules
 from pipeline.core import configs
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.quantize.recipe import Activations, Weights
 
-# Of a provider's table. One has a dot where the others have a colon: `ai.onnx.ReduceSum`.
+# A row of a provider's table. One row has a dot in place of the colon: `ai.onnx.ReduceSum`.
 _ROW = re.compile(r"^\|\s*([\w.]+)[:.](\w+)\s*\|", re.MULTILINE)
 
 
@@ -32,19 +32,28 @@ def _with_empty_rules(operators: Any) -> Any:
     return operators
 
 
-Operators = Annotated[dict[str, list[Rule]], BeforeValidator(_with_empty_rules)]
+Operators = Annotated[dict[str, Rules], BeforeValidator(_with_empty_rules)]
 
 
 Allowed = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
 class Quantization(configs.Options):
-    """The values that a recipe's options may have. The first replaces a default that is not one."""
+    """The limits that a target puts on the recipe."""
 
-    activations: Allowed = Field(default_factory=dict)
-    weights: Allowed = Field(default_factory=dict)
-    linear_weights: dict[Literal["symmetric", "per_channel"], bool] = Field(default_factory=dict)
-    operators: list[str] | None = None  # without weights, that it has in integers. None: all
+    activations: Allowed = Field(
+        default_factory=dict,
+        description="The values that each of the recipe's `activations` options may have, as in "
+        "`{symmetric: [true]}`. The first value replaces a default that is not allowed, and any "
+        "other value is refused",
+    )
+    weights: Allowed = Field(default_factory=dict, description="The same for `weights`")
+    linear_weights: dict[Literal["symmetric", "per_channel"], bool] = Field(
+        default_factory=dict, description="Settings that the weights of linears always get"
+    )
+    operators: list[str] | None = Field(
+        None, description="The operators without weights that may compute on integers. Null: all"
+    )
 
     @field_validator("activations", "weights")
     @classmethod
@@ -56,30 +65,74 @@ class Quantization(configs.Options):
 
 
 class Target(configs.Options):
-    name: str
-    description: str = ""
-    source: str = ""
-    example: bool = False  # the user did not choose it, so what it refuses is no fault
-    opset: PositiveInt | None = None  # the last that its lists cover
-    provider: bool = False  # of onnxruntime, as one with a table always is
-    onnxruntime_table: str | None = None  # lists its operators; `accelerator` only adds rules
-    computes_in: Literal["int8", "int16", "float16", "as_written"] = "int8"
-    fixes_input_shapes: bool = True
-    takes_open_axes: bool = False  # of those that it does not fix
-    note: str = ""  # shown with every result
+    """Pass a file's path as `target=chips/tiny.yaml`, or save it as `configs/target/tiny.yaml` and
+    use `--config-dir configs target=tiny`. To extend another target, begin the file with
+    `defaults: [bpu_bayes, _self_]`. Your lists then replace that target's lists.
 
-    limits: list[Rule] = Field(default_factory=list)  # for every accelerated operator
-    # An operator that is listed twice counts for the first of these four.
-    cpu: list[str] = Field(default_factory=list)
-    accelerator: Operators
-    on_request: Operators = Field(default_factory=dict)
-    not_integrated: list[str] = Field(default_factory=list)
-    unlisted: Literal["cpu", "unsupported"] = "unsupported"
+    An operator counts for the first of `cpu`, `accelerator`, `on_request` and `not_integrated` that
+    names it. `QLinearConv` and the like count as their float operator unless they are listed.
+    Unknown keys, facts and attributes are refused. A misspelt operator is pointed out in the reason
+    of the operator that it misses, or refused if it would otherwise go unnoticed.
+    """
 
-    removed: list[str] = Field(default_factory=lambda: ["Dropout"])
-    folded_into: dict[str, list[str]] = Field(default_factory=dict)
-    int32_outputs: dict[str, Conditions] = Field(default_factory=dict)
-    notes: dict[str, str] = Field(default_factory=dict)  # why an operator is not accelerated
+    name: str = Field(description="The name shown in reports")
+    description: str = Field("", description="What the hardware is")
+    source: str = Field("", description="Where the limits are published")
+    example: bool = Field(False, description="Whether its findings are only `info`")
+    opset: PositiveInt | None = Field(
+        None,
+        description="The last ONNX opset that the lists cover. A newer operator is then a warning, "
+        "not an error",
+    )
+    provider: bool = Field(False, description="Whether it is an execution provider of onnxruntime")
+    onnxruntime_table: str | None = Field(
+        None,
+        description="The file in onnxruntime's `tools/mobile_helpers` that lists the operators. "
+        "`accelerator` then only adds rules, and `provider` is implied",
+    )
+    computes_in: Literal["int8", "int16", "float16", "as_written"] = Field(
+        "int8", description="The type that the compiler gives to float tensors"
+    )
+    fixes_input_shapes: bool = Field(
+        True,
+        description="Whether dynamic input axes are fixed at the data's lengths. The batch axis "
+        "always is",
+    )
+    takes_open_axes: bool = Field(
+        False, description="Whether accelerated operators may read an axis that stays dynamic"
+    )
+    note: str = Field("", description="Text to show with every result")
+
+    limits: Rules = Field(default_factory=list, description="Rules for every accelerated operator")
+    cpu: list[str] = Field(default_factory=list, description="Operators that run on the CPU")
+    accelerator: Operators = Field(description="Accelerated ONNX operators, each with its rules")
+    on_request: Operators = Field(
+        default_factory=dict, description="The same, for operators that `opt_in` must name"
+    )
+    not_integrated: list[str] = Field(
+        default_factory=list,
+        description="Operators that the vendor lists for the CPU but has no kernel for yet",
+    )
+    unlisted: Literal["cpu", "unsupported"] = Field(
+        "unsupported", description="What happens to any other operator"
+    )
+
+    removed: list[str] = Field(
+        default_factory=lambda: ["Dropout"], description="Operators that only pass their input on"
+    )
+    folded_into: dict[str, list[str]] = Field(
+        default_factory=dict,
+        description="For an operator, the operators that absorb it when it is their only reader",
+    )
+    int32_outputs: dict[str, Conditions] = Field(
+        default_factory=dict,
+        description="Operators that write int32 at the end of a partition, each with conditions as "
+        "in `when`",
+    )
+    notes: dict[str, str] = Field(
+        default_factory=dict,
+        description="For an operator, text to add to the reason why it is not accelerated",
+    )
     quantization: Quantization = Quantization()
 
     @field_validator("onnxruntime_table")
@@ -103,14 +156,15 @@ class Target(configs.Options):
         return {*self.cpu, *self.accelerator, *self.on_request, *self.not_integrated}
 
     def accelerates(self, op_type: str, domain: str = "") -> bool:
-        """In a table case is ignored, since MLProgram's spells ArgMax as `Argmax`."""
+        """Case is ignored in a provider's table, since MLProgram's table spells ArgMax as
+        `Argmax`."""
         if (table := self.onnxruntime_table) is None:
             return op_type in self.accelerator
         return (domain or "ai.onnx", op_type.lower()) in _read_table(table)
 
 
 def load_target(target: str | os.PathLike[str] | Target | Mapping[str, Any]) -> Target:
-    """From a built-in name, the path of a rule file, or the rules themselves."""
+    """Load a target from a built-in name, the path of a rule file, or the rules themselves."""
     where, values = "target", target
     if isinstance(target, str | os.PathLike):
         where, values = (
@@ -118,7 +172,8 @@ def load_target(target: str | os.PathLike[str] | Target | Mapping[str, Any]) -> 
             configs.read_entry("target", os.fspath(target)),
         )
     loaded = configs.parse(Target, values, where)
-    # A misspelt attribute would never break its rule. A validator could not import onnx.
+    # A rule on a misspelt attribute would never apply. This is not a validator, because it needs
+    # onnx, which config checks must not import.
     known = {"": set[str]().union(*_attributes().values()), **_attributes()}
     by_operator = ("", loaded.limits), *loaded.accelerator.items(), *loaded.on_request.items()
     for op_type, rules in (item for item in by_operator if item[0] in known):
@@ -134,9 +189,10 @@ def load_target(target: str | os.PathLike[str] | Target | Mapping[str, Any]) -> 
 
 
 def is_slip_for(name: str, op_type: str) -> bool:
-    """Wrong case, two letters swapped, or one dropped or doubled.
+    """Whether `name` is a typo for `op_type`: wrong case, two letters swapped, or a letter dropped
+    or doubled.
 
-    No more than that, since a data sheet may well list `Rsqrt` or `Relu6`, which ONNX lacks.
+    A looser match would be wrong, since a data sheet may list `Rsqrt` or `Relu6`, which ONNX lacks.
     """
     if name == op_type or name in _attributes():
         return False
@@ -150,8 +206,8 @@ def is_slip_for(name: str, op_type: str) -> bool:
 
 @cache
 def _attributes() -> dict[str, set[str]]:
-    """Of each ONNX operator, in any opset."""
-    import onnx  # not while a config is checked
+    """The attribute names of each ONNX operator, in any opset."""
+    import onnx  # imported late, to keep config checks fast
 
     found: dict[str, set[str]] = defaultdict(set)
     for schema in onnx.defs.get_all_schemas_with_history():
@@ -167,9 +223,12 @@ def _read_table(table: str) -> frozenset[tuple[str, str]]:
     folder = Path(spec.origin).parent / "tools" / "mobile_helpers"
     files = {file.name: file for file in folder.glob("*.md")}
     if table not in files:
-        hint = did_you_mean(table, files) or "Install a build of it that has its mobile helpers."
+        hint = (
+            did_you_mean(table, files)
+            or "Install a build of onnxruntime that has `tools/mobile_helpers`."
+        )
         raise InputError(f"the installed onnxruntime ships no table '{table}'. {hint}")
     rows = _ROW.findall(files[table].read_text(encoding="utf-8"))
     if not rows:
-        raise InputError(f"{files[table]} lists no operators in a form that is known here")
+        raise InputError(f"{files[table]} lists no operators in a format that quantscope can read")
     return frozenset((domain, op_type.lower()) for domain, op_type in rows)

@@ -1,1 +1,1 @@
-"""The `latency` analysis."""
+"""The analyses of speed and memory: `latency`, `memory`, `profile_ops` and `profile_module`."""

@@ -1,4 +1,4 @@
-"""Measures model by model in a fresh process, so that what fails, fails alone and says why."""
+"""Measures each model in a fresh process, so that one failure does not affect the other models."""
 
 from __future__ import annotations
 
@@ -38,16 +38,16 @@ _SWITCHES = (
 )
 _LOG = logging.getLogger(__name__)
 _PRELOAD = (__name__, "pipeline.runtimes.torch.runtime", "pipeline.runtimes.onnxruntime.runtime")
-Measure = Callable[[Model], Any]  # it gets the model on the device
+Measure = Callable[[Model], Any]  # it receives the model, already on the device
 
 
 class CannotSendError(RuntimeError):
-    """A model cannot be saved here, or loaded there. It is then measured in this process."""
+    """A model could not be saved or loaded for the measuring process, so it is measured here."""
 
 
 class MeasuringProcess:
-    """It is away from this one's threads, caches and allocator. After any failure the next task
-    gets a new one, since an error can spoil a GPU for good."""
+    """A process that is free of this one's threads, caches and allocator. After any failure the
+    next task gets a new process, since an error can leave a GPU unusable."""
 
     def __init__(self, device: str, timeout_seconds: float | None) -> None:
         self._device, self._timeout = device, timeout_seconds
@@ -60,7 +60,8 @@ class MeasuringProcess:
         self._folder.cleanup()
 
     def save(self, loader: Callable[[Path], Callable[[], Any]]) -> Path:
-        """A file for a task to `load`. The loader is given a folder of its own."""
+        """Write a file that a task can `load`. The loader gets a folder of its own for side
+        files."""
         path = Path(tempfile.mkdtemp(dir=self._folder.name), "loader.pickle")
         try:
             path.write_bytes(cloudpickle.dumps(loader(path.parent)))
@@ -69,9 +70,9 @@ class MeasuringProcess:
         return path
 
     def stream(self, task: Callable[..., Iterator[Value]], *arguments: Any) -> Iterator[Value]:
-        """What the task yields or `send`s. Each restarts the timeout."""
+        """Yield what the task yields or sends. Each value restarts the timeout."""
         if self._child is None:
-            torch.cuda.empty_cache()  # of the models that were packaged there
+            torch.cuda.empty_cache()  # frees the GPU memory that packaging the models took
             kept = CannotSendError, NotMeasuredError
             name, may_fork = "the measuring process", self._device == "cpu"
             self._child = Child(name, preload=self.preload, fork=may_fork, reraise=kept)
@@ -93,7 +94,8 @@ class MeasuringProcess:
 def apart_or_here(
     work: Callable[[MeasuringProcess | None], Value], device: str, timeout_seconds: float | None
 ) -> Value:
-    """If any of its models cannot be sent, all of the work is done again with no process."""
+    """Do the work with a measuring process. If any model cannot be sent there, do all of the work
+    again in this process."""
     try:
         with closing(MeasuringProcess(device, timeout_seconds)) as process:
             return work(process)
@@ -103,7 +105,7 @@ def apart_or_here(
 
 
 def load(path: Path) -> Any:
-    """In the measuring process, of a file that its parent has just saved."""
+    """Load, in the measuring process, a file that the parent has just saved."""
     try:
         return pickle.loads(path.read_bytes())()
     except Exception as error:
@@ -116,7 +118,7 @@ def _run(
     for path, value in switches.items():
         if getattr(*_owner(path)) != value:
             setattr(*_owner(path), value)
-    gc.freeze()  # or a collection would walk every imported object in the middle of a run
+    gc.freeze()  # otherwise a collection would walk every imported object in mid-run
     with resetting_peaks():
         yield from task(*arguments)
 
@@ -136,7 +138,7 @@ class Attempt:
 
     @classmethod
     def ended_by(cls, error: Exception) -> Attempt:
-        if isinstance(error, CannotSendError):  # no fault of the model's
+        if isinstance(error, CannotSendError):  # this is not the model's fault
             raise error
         if isinstance(error, NotMeasuredError):
             return cls(None, str(error), "unsupported")
@@ -154,14 +156,15 @@ def attempt(measure: Callable[..., Any], *arguments: Any, isolated: bool = False
 def attempt_apart(
     model: Model, device: str, measures: Sequence[Measure], timeout_seconds: float | None
 ) -> list[Attempt]:
-    """In a fresh process, or else here if the model cannot be sent there."""
+    """Take the measurements in a fresh process, or here if the model cannot be sent there."""
 
     def work(process: MeasuringProcess | None) -> list[Attempt]:
         if process is None:
             return [attempt(lambda it: it(model.on(device)), it) for it in measures]
         path = process.save(functools.partial(model.backend.loader, model))
         process.preload += model.backend.preload
-        if model.runtime == "torch" and device == "cpu":  # its profiler takes a second to import it
+        # Torch's profiler takes a second to import this module.
+        if model.runtime == "torch" and device == "cpu":
             process.preload += ("torch._inductor.config",)
         runs = (process.stream(_measure, path, device, it) for it in measures)
         return [attempt(lambda run: [*run][-1], run, isolated=True) for run in runs]
@@ -183,7 +186,8 @@ def _placed(path: Path, device: str) -> Any:
 
 
 def require_any(attempts: Iterable[tuple[str, Attempt]]) -> None:
-    """Refuse an analysis whose models all failed or lack the device. Each has its model's name."""
+    """Raise if every model failed or lacks its device. Each attempt is paired with its model's
+    name."""
     failed: dict[str, str | None] = {}
     for name, it in (attempts := list(attempts)):
         if it.status in ("measured", "unsupported"):
@@ -198,7 +202,7 @@ def require_any(attempts: Iterable[tuple[str, Attempt]]) -> None:
 
 
 def not_measured(model: str, where: str, reason: str, status: str = "failed") -> Finding:
-    """What a runtime has no way to measure is no fault, so that is only a note."""
+    """A figure that the runtime cannot measure is not a fault, so it gives only a note."""
     code = "device_absent" if status == "absent" else "not_measured"
     at = "" if status == "absent" else f" {where}"
     is_note = status == "unsupported"
@@ -212,7 +216,10 @@ def not_measured(model: str, where: str, reason: str, status: str = "failed") ->
 
 
 def noisy_timing(model: str, message: str) -> Finding:
-    advice = "Time it again on a quiet machine, or with fewer threads, before you quote it."
+    advice = (
+        "The figure may be wrong. Time the model again on a quiet machine, or with fewer threads, "
+        "before you quote it."
+    )
     return Finding(
         code="noisy_timing", severity="warning", model=model, message=message, advice=advice
     )

@@ -26,12 +26,13 @@ _MOST_AXES_OF_A_SEQUENCE = 3  # samples, positions, features
 def batch_sizes(
     option: int | list[int] | None, named: Mapping[str, Model], data: Data
 ) -> list[int]:
-    alone = any(map(is_language_model, named.values()))  # it mostly writes one text at a time
+    # A language model usually writes one text at a time.
+    alone = any(map(is_language_model, named.values()))
     return listed(option or common_batch_size(named) or (1 if alone else len(data.first())))
 
 
 def is_language_model(model: Model) -> TypeGuard[OnnxModel]:
-    """A file with a key-value cache."""
+    """Whether the model is a file with a key-value cache."""
     return bool(getattr(model, "cache_names", None))
 
 
@@ -40,7 +41,7 @@ def listed(option: int | list[int]) -> list[int]:
 
 
 def input_pool(data: Data, batch_size: int, wanted: int = 1) -> list[Batch]:
-    """Batches of one shape, the first batch's. Samples come round again where there are too few."""
+    """Batches with the first batch's shape. Samples are reused if there are too few."""
     batches = iter(data.with_batch_size(batch_size))
     found = [next(batches)]
     sample_bytes = sum(tensor[0].nbytes for tensor in found[0].inputs)
@@ -54,7 +55,7 @@ def input_pool(data: Data, batch_size: int, wanted: int = 1) -> list[Batch]:
         found.append(batch)
     columns = [torch.cat(column) for column in zip(*(b.inputs for b in found), strict=True)]
     samples = len(columns[0])
-    # With too few, each batch starts one sample later, so that no two are alike.
+    # With too few samples, each batch starts one sample later, so that no two are alike.
     step = batch_size if samples >= count * batch_size else 1
     rows = ((torch.arange(batch_size) + number * step) % samples for number in range(count))
     return [replace(found[0], inputs=tuple(c[own] for c in columns), labels=None) for own in rows]
@@ -73,11 +74,11 @@ def sequence_axes(data: Data, option: AxisOption) -> Axes:
     if option is None and batch.inputs[0].ndim > _MOST_AXES_OF_A_SEQUENCE:
         raise InputError(
             f"cannot tell which axis of a batch of shape {list(batch.inputs[0].shape)} is the "
-            "sequence. Give it as sequence_axis."
+            "sequence. Set `sequence_axis`."
         )
     axis = _checked(1 if option is None else option, batch, 0)
     length = batch.inputs[0].shape[axis]
-    # A mask goes with its tokens. An input of another length there is something else.
+    # A mask has the same length as its tokens. An input of another length is not a sequence.
     return tuple((axis,) if t.shape[axis : axis + 1] == (length,) else () for t in batch.inputs)
 
 
@@ -104,7 +105,7 @@ def _as_listed(batch: Batch, listed: Mapping[str | int, int | Sequence[int]]) ->
         given = [axes] if isinstance(axes, int) else axes
         found[position] = tuple(_checked(axis, batch, position) for axis in given)
     if not any(found.values()):
-        raise InputError("sequence_axis: names no axis. Map at least one input to its axis.")
+        raise InputError("sequence_axis: no axis is given. Map at least one input to its axis.")
     return tuple(found.get(position, ()) for position in range(len(batch.inputs)))
 
 
@@ -112,7 +113,7 @@ def _checked(axis: int, batch: Batch, position: int) -> int:
     shape = batch.inputs[position].shape
     if not 0 < abs(axis) < len(shape):
         raise InputError(
-            f"sequence_axis: an input of shape {list(shape)} has no sequence on axis {axis}. "
-            "Axis 0 counts samples."
+            f"sequence_axis: axis {axis} cannot be the sequence of an input of shape "
+            f"{list(shape)}. Axis 0 is the batch."
         )
     return axis % len(shape)

@@ -25,23 +25,24 @@ from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.report.formats import cell
 
 _LENGTHS = 128, 32, 512
-_SIDE_ROUNDS = 3  # of slow calls, at the lengths that no limit goes by
-_ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}  # among their inputs
+_SIDE_ROUNDS = 3  # rounds of slow calls at the later lengths, which no limit uses
+# The table's position among the inputs.
+_ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 _RATIO = ("speedup", "speedup_low", "speedup_high", "verdict", "noise")
-_NO_CACHE = "only an ONNX file with a key-value cache is timed at decoding"
+_NO_CACHE = "decoding is timed only for an ONNX file with a key-value cache"
 _DECODE = ("runs", "mean_ms", "p90_ms", "p99_ms", "iqr_ms", "min_ms", "sample_ms", "fps")
 _COMMON = ("common_speedup", "common_speedup_low", "common_speedup_high")
 
 
 class Generation:
-    """The first of its `lengths` stands for a model, and fills its row of `timings`."""
+    """Times language models. The first of its `lengths` fills a model's row of `timings`."""
 
     def __init__(self, models: Mapping[str, Model], first: Batch, options: LatencyOptions) -> None:
         self._models, self._options, self._first = models, options, first
         self.rows: list[Row] = []  # for every length
         tokens = first.token_ids
         if tokens.ndim != 2 or tokens.is_floating_point():
-            raise InputError(f"a language model is timed on tokens, and the data has no '{TOKENS}'")
+            raise InputError(f"a language model is timed on tokens, but the data has no '{TOKENS}'")
         self._text = tokens[first.named[MASK] != 0] if MASK in first.named else tokens.flatten()
         known = [n for it in models.values() if (n := _context(it))]
         # Where no model states its context, only the data's own length is known to fit.
@@ -50,7 +51,7 @@ class Generation:
         self.lengths = listed([min(length, most) for length in given or _LENGTHS])
 
     def case(self, size: int, launch: Launch, budget: Budget) -> Case:
-        """The prompts, and then the decode steps of the models that have them."""
+        """The prompts to time, followed by the decode steps of the models that have a cache."""
         prompts = [self._prompt(size, length) for length in self.lengths]
         pools = {
             name: [*prompts, *(self.step(model, size, length) for length in self.lengths)]
@@ -60,7 +61,7 @@ class Generation:
         seconds = budget.max_seconds and budget.max_seconds / 2
         side = replace(budget, max_seconds=seconds, slow_rounds=_SIDE_ROUNDS)
         decoding = [budget, *[side] * (len(prompts) - 1)]
-        # A prefill is long, and the first call, which is timed apart, has warmed it up.
+        # A prefill takes long, and the separately timed first call has already warmed it up.
         budgets = [*(replace(it, warmup=it.warmup or 0) for it in decoding), *decoding]
         return Case(prompts, launch, pools, budgets)
 
@@ -75,7 +76,8 @@ class Generation:
         return Batch(tuple(map(given.__getitem__, names)), names)
 
     def step(self, model: Any, size: int, length: int) -> Batch:
-        """One token, after a cache of the others. The cache's values do not change the time."""
+        """The inputs for decoding one token after a cache of `length - 1`. The cache holds random
+        values, which do not affect the time."""
         last = Batch((self._text[:1].repeat(size, 1),), (TOKENS,))
         draw = torch.Generator().manual_seed(0)
         past = {
@@ -111,14 +113,14 @@ class Generation:
 
     def _peaks(self, model: Model, case: Case) -> tuple[dict[int, int], str | None]:
         if not self._options.peak_memory:
-            return {}, "no peak memory, since `peak_memory` is off"
+            return {}, "peak memory was not measured, because `peak_memory` is off"
         if case.launch.device != "cpu":
-            return {}, "no peak memory, which is measured on the CPU only"
+            return {}, "peak memory is measured only on the CPU"
         lengths, size = sorted(self.lengths), len(case.pool[0])
         pairs = [(self._prompt(size, n - 1), self.step(model, size, n)) for n in lengths]
         how = pairs, case.launch.threads, self._options.timeout_seconds
         found = attempt(model.backend.generation_peaks, model, *how)
-        why = found.reason and f"no peak memory: {found.reason}"
+        why = found.reason and f"peak memory was not measured: {found.reason}"
         return dict(zip(lengths, found.value or (), strict=False)), why
 
     def findings(self) -> Iterator[Finding]:
@@ -128,8 +130,8 @@ class Generation:
             if slower := [row for row in quiet if row["prefill_verdict"] == "slower"]:
                 worst = min(slower, key=lambda row: row["prefill_speedup"])
                 message = (
-                    "its prefill runs at {prefill_speedup:.2f}× the speed of {reference}'s on a "
-                    "prompt of {context_length} tokens (95% interval {prefill_speedup_low:.2f} to "
+                    "the model reads a prompt of {context_length} tokens at {prefill_speedup:.2f}× "
+                    "the speed of {reference} (95% interval {prefill_speedup_low:.2f} to "
                     "{prefill_speedup_high:.2f}), so the first token takes {ms} ms"
                 ).format(**worst, ms=cell("", worst["first_token_ms"]))
                 yield Finding(
@@ -137,18 +139,21 @@ class Generation:
                     severity="warning",
                     model=model,
                     message=message,
-                    advice="Small weights speed up decoding, which waits for memory, and not the "
-                    "prefill, which waits for arithmetic. It counts where prompts are long and "
-                    "answers short. Layers of 8 bits and small blocks slow it most.",
+                    advice="Small weights speed up decoding, which is limited by memory, but not "
+                    "the prefill, which is limited by arithmetic. This matters if prompts are long "
+                    "and answers are short. To speed up the prefill, use fewer 8-bit layers or "
+                    "larger blocks.",
                 )
             main = [row for row in own if row["context_length"] == self.lengths[0]]
-            noisy = (it["prefill_noise"] for it in main if not it["noise"])  # or that has said it
+            # Noisy decoding has its own finding.
+            noisy = (it["prefill_noise"] for it in main if not it["noise"])
             if noise := next(filter(None, noisy), None):
                 yield noisy_timing(model, f"in the prefill, {noise}")
 
 
 def generation_measurements(row: Row) -> list[Measurement]:
-    """Of a row of `timings`. Each phase has its own noise, and a reason goes with a null."""
+    """The measurements of a `timings` row. Prefill and decoding each have their own noise, and only
+    a null figure carries the reason."""
     decoding = row | {"reason": None if row["median_ms"] else row["reason"]}
     prefill = row | {"reason": None, "noise": row["prefill_noise"]}
     return [
@@ -159,7 +164,8 @@ def generation_measurements(row: Row) -> list[Measurement]:
 
 
 def _context(model: Model) -> int | None:
-    """A file has a table with a row for each position: of rotary angles, or an embedding."""
+    """The model's context length. In a file, that is the number of rows in its table of rotary
+    angles or position embeddings."""
     if not is_language_model(model):
         return facts_of(model, None).most_tokens
     for node in model.written_graph.all_nodes():
@@ -172,6 +178,6 @@ def _context(model: Model) -> int | None:
 
 
 def _cache_bytes(model: Any, step: Batch) -> int:
-    """With the step's own token."""
+    """The size of the cache, including the step's own token."""
     parts = map(step.named.__getitem__, model.cache_names)
     return sum(it.nbytes + it[:, :, :1].nbytes for it in parts)

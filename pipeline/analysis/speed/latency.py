@@ -35,8 +35,9 @@ _FIRST_COLUMNS = (
 )
 _NOT_TIMED = ["model", "reason", "runtime", "threads", "batch_size", "failed"]
 _GENERAL_ADVICE = (
-    "Layers on float kernels, 16-bit activations and very small layers cost more in conversions "
-    "than integers save. So do dynamically quantized convs. `profile_ops` shows the time by layer."
+    "Float fallbacks, 16-bit activations, very small layers and dynamically quantized convs can "
+    "all cost more in conversions than integer kernels save. Run +experiment=profile to see the "
+    "time of each layer."
 )
 
 
@@ -117,8 +118,8 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
 def _groups(
     named: Mapping[str, Model], options: LatencyOptions
 ) -> dict[tuple[str, str], dict[str, Model]]:
-    """The models that are timed side by side: the deployed ones of a device, whatever their
-    runtime. Torch's are apart, by the way they run, since they are not what ships."""
+    """Group the models that are timed side by side. Deployed models are grouped by device, whatever
+    their runtime. Torch models do not ship, so they form separate groups for eager and compiled."""
     torch_ways = {"eager": "torch", "compile": _COMPILED}
     groups: dict[tuple[str, str], dict[str, Model]] = defaultdict(dict)
     # A group's first model is its reference, which for a language model must decode too.
@@ -145,7 +146,7 @@ def _row(labels: Row, timing: Timing) -> Row:
 
 
 def _common(rows: Sequence[Row]) -> Iterator[Row]:
-    """Each row that has a common speed-up, with that one's reference and its noise."""
+    """The rows that have a common speed-up, each with that speed-up's reference and noise."""
     noises = {(it["model"], it["batch_size"], it["threads"]): it["noise"] for it in rows}
     for it in (it for it in rows if it["common_speedup"]):
         noise = it["noise"] or noises[it["common_reference"], it["batch_size"], it["threads"]]
@@ -160,7 +161,7 @@ def _one_or_all(values: Sequence[Any]) -> Any:
 def _findings(
     rows: Sequence[Row], explain: Callable[[Row], Slowness | None], named: Mapping[str, Model]
 ) -> Iterator[Finding]:
-    """Rows of one model with one cause make one finding."""
+    """A model gets one finding for each cause, however many of its rows share that cause."""
     for model in dict.fromkeys(row["model"] for row in rows):
         own = [row for row in rows if row["model"] == model]
         real = [row for row in own if not row["simulated"]]
@@ -190,8 +191,9 @@ def _findings(
                 code="timed_in_process",
                 severity="info",
                 model=model,
-                message="timed in the main process, since a model of this runtime could not be "
-                "saved for a fresh one",
+                message="the model was timed in the main process, because a model of its runtime "
+                "could not be saved for a fresh process. The run's other work may have affected "
+                "the timing",
             )
 
 

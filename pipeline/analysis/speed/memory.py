@@ -1,4 +1,4 @@
-"""`memory`: the most that each model holds while it runs a batch, in all and by layer."""
+"""`memory`: the most that each model holds while it runs a batch, in total and by layer."""
 
 from dataclasses import asdict, fields
 from functools import partial
@@ -76,7 +76,8 @@ def _usage(batch: Batch, threads: int, model: Model) -> Usage:
 def _layers(
     model: Model, device: str, batch: Batch, threads: int, usage: Usage
 ) -> list[LayerUsage]:
-    """A model may have to run again here, where it knows the names that others have lent it."""
+    """A model may have to run again in this process, since only here does it have the layer names
+    that it took from the other models."""
     if usage.layers is not None:
         return usage.layers
     return model.backend.layer_memory(model.on(device), batch, threads)

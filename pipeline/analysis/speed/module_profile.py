@@ -28,16 +28,17 @@ _FIGURES = (
 )
 _GROWTH = ["model", "layer", "lengths", "time_exponent", "memory_exponent"]
 _OTHER_LENGTHS = (
-    "An export takes other lengths only if they varied in the data that it was made with: for "
-    "text, set data.max_length=null."
+    "An exported model takes other lengths only if the lengths varied in the data that it was "
+    "exported with. For text, set data.max_length=null."
 )
 
 
 @analysis(ProfileModuleOptions)
 def profile_module(models: Models, data: Any, options: ProfileModuleOptions) -> Result:
-    """Time and measure one call of `module`, on what it gets when the whole model runs a batch.
+    """Measure the time and memory of one call of `module`, on the inputs that it receives when the
+    whole model runs a batch.
 
-    The batch is brought to each of `sequence_lengths`, or else is used as it is.
+    The batch is cut or repeated to each of `sequence_lengths`. Without them it is used as it is.
     """
     named, stream = line_up(models, data, structure_only=True)
     threads = options.threads or torch.get_num_threads()
@@ -100,7 +101,7 @@ def _measure(part: Any, batch: Batch, threads: int, budget: Budget, model: Model
 
 
 def _refuses(model: Model, batch: Batch) -> bool:
-    """An export checks a batch's shapes before it runs."""
+    """Whether an exported model refuses the batch's shapes, which it checks before it runs."""
     return bool(attempts.attempt(model.backend.inputs, model, batch).reason)
 
 
@@ -114,7 +115,8 @@ def _figures(attempt: Attempt) -> Row:
 
 
 def _growth(rows: Sequence[Row]) -> Row:
-    """It also gives each row the exponents since the length before."""
+    """Fit the exponents over all lengths, and give each row the exponents since the previous
+    length."""
     for pair in itertools.pairwise(rows):
         pair[1].update(_exponents(pair))
     lengths = [row["sequence_length"] for row in rows]
@@ -131,15 +133,17 @@ def _exponents(rows: Sequence[Row]) -> Row:
 
 
 def _steep(before: Row, last: Row) -> Iterator[Finding]:
-    """Of memory alone: two timings on a busy machine can give any slope."""
+    """A note on steep growth of memory. Time is not judged, since two noisy timings give any
+    slope."""
     if (slope := last["memory_exponent"] or 0) >= _STEEP:
         yield Finding(
             code="superlinear_memory",
             severity="info",
             model=last["model"],
             layer=last["layer"],
-            message=f"the activations of {last['layer']} grow as length^{slope:.1f} "
-            f"from {before['sequence_length']} to {last['sequence_length']}",
-            advice="Attention that builds its whole matrix of scores does that. A fused kernel, "
-            "such as torch's scaled_dot_product_attention, need not.",
+            message=f"the activation memory of {last['layer']} grows as length^{slope:.1f} between "
+            f"the lengths {before['sequence_length']} and {last['sequence_length']}, so long "
+            "inputs need much more memory",
+            advice="This is typical of attention that builds its whole matrix of scores. A fused "
+            "kernel, such as torch's scaled_dot_product_attention, avoids it.",
         )

@@ -80,7 +80,7 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
             findings.append(_unnamed(name, totals["no_layer_share"], reason))
     require_any(attempts)
     summary = {"device": options.device or "cpu", "threads": plan.threads, "batch_size": len(batch)}
-    # Where a slow model got fewer steps, no one schedule holds.
+    # If a slow model got fewer steps, the summary cannot state one schedule.
     is_kept = all(row["steps"] == plan.active * plan.repeat for row in tables["totals"])
     summary |= {key: getattr(plan, key) if is_kept else None for key in _SCHEDULE}
     summary["input_shapes"] = [list(tensor.shape) for tensor in batch.inputs]
@@ -91,7 +91,7 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
 
 
 def profiled(model: Model, device: str, batch: Batch, plan: Plan) -> list[Window]:
-    """Under the user's names for its layers."""
+    """The model's profile, under the user's names for its layers."""
     windows = model.backend.profile(model.on(device), batch, plan)
     for window in windows if model.name_map else ():
         window.steps = [[renamed(event, model.name_map) for event in step] for step in window.steps]
@@ -106,8 +106,11 @@ def _not_profiled(model: str, reason: str, status: str) -> Finding:
 
 
 def _unnamed(model: str, share: Any, reason: str) -> Finding:
-    said = f"{share:.0%} of the time has no layer: {reason}"
-    advice = "Read `operators`. Of a compiled module, profile the one from before `torch.compile`."
+    said = f"{share:.0%} of the time could not be assigned to a layer: {reason}"
+    advice = (
+        "The table `operators` still shows that time by kernel. If the module is compiled, profile "
+        "it without `torch.compile`."
+    )
     return Finding(code="unnamed_time", severity="info", model=model, message=said, advice=advice)
 
 
@@ -132,16 +135,17 @@ def _gaps(merged: Merged, detail: Detail) -> dict[str, str]:
     elif merged.whole.uncounted:
         gaps["flops"] = merged.whole.uncounted
     elif "layer" in gaps:
-        gaps["flops"] = "the operators that have no layer may hide products"
+        gaps["flops"] = "the operators without a layer may include convs or matrix products"
     elif "flops" not in merged.whole.amounts:
-        gaps.setdefault("flops", "it runs no conv and no matrix product")
+        gaps.setdefault("flops", "the model runs no conv and no matrix product")
     if merged.steps == 1:
-        gaps["ucl_ms"] = "one step has no spread"
+        gaps["ucl_ms"] = "the spread cannot be computed from one step"
     return gaps
 
 
 def _new_stem(model: str, worker: str | None, taken: set[str]) -> str:
-    """Two names may differ only in what a file's name cannot hold, or in case."""
+    """A unique file stem. Two model names may differ only in case or in characters that files
+    forbid."""
     stems = (file_stem(model, str(number or ""), worker) for number in itertools.count())
     stem = next(stem for stem in stems if stem.lower() not in taken)
     taken.add(stem.lower())

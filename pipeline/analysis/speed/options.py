@@ -21,13 +21,16 @@ TorchRuntime = Literal["eager", "compile"]
 BatchSizes = Annotated[
     Counts | None,
     Field(
-        description="Samples in one call. Null: a model's fixed size, 1 for a language model, or "
-        "else the data's"
+        description="The number of samples in one call. Null: the model's fixed batch size, 1 for "
+        "a language model, or else the data's batch size"
     ),
 ]
 Timeout = Annotated[
     PositiveFloat | None,
-    Field(description="A load or a measurement that takes longer counts as a hang. Null: no limit"),
+    Field(
+        description="A load or a measurement that takes longer than this counts as a hang. Null: "
+        "no limit"
+    ),
 ]
 
 
@@ -40,45 +43,69 @@ class RuntimeOptions(ProviderChoice):
 
     def device_of(self, model: Model) -> str:
         device = model.resolve_device(self.device or "cpu")
-        with suppress(DeviceAbsentError):  # that is the model's row, but a bad provider is refused
+        # An absent device is reported in the model's row, but an unknown provider is refused.
+        with suppress(DeviceAbsentError):
             model.require_device(device)
         return device
 
 
 class LatencyOptions(RuntimeOptions):
-    """Time for a batch, and the speed-up with its interval."""
+    """The time that each model takes for a batch, and its speed-up with a 95% interval.
+
+    See [Speed and memory](speed.md) and [the method](methods.md#timing).
+
+    - Table `samples` has every timed call, and `not_timed` says why a row is missing. A crash, a
+      hang or running out of memory fails only that model.
+    - List the float model first, since it is the reference. Where models of several runtimes are
+      listed, `common_speedup` compares each with the first deployed model.
+    - `load_ms` and `first_call_ms` are single measurements. The first call includes compiling.
+    - A model that cannot be saved, such as one converted by torch.ao, is timed in the main process
+      with the others of its runtime, and `isolated` is false.
+    - A `provider` that is missing, fails to load or takes no node gives no figure.
+    - Devices other than CUDA ignore `sync`, `stream` and `cuda_graph`.
+    - Beside a language model, a model without a key-value cache gets only prefill figures.
+    """
 
     promised_tables: ClassVar = ("timings",)
     measures_time: ClassVar = True
 
     threads: Counts | None = Field(
-        None, description="Threads that one call may use. Null: the run's"
+        None,
+        description="The number of threads that one call may use. Null: the root key `threads`",
     )
     batch_size: BatchSizes = None
     context_lengths: Length | Annotated[list[Length], Field(min_length=1)] | None = Field(
         None,
-        description="Of language models: the tokens in a prompt, and in the cache after a decode "
-        "step. Table `timings` has the first. All are cut to the model's context. "
-        "Null: 128, 32 and 512",
+        description="For language models: the number of tokens in the prompt, and in the cache "
+        "after a decode step. Table `timings` uses the first length, and the others get half of "
+        "`max_seconds`. All are cut to the model's context. Null: 128, 32 and 512",
     )
     peak_memory: bool = Field(
-        True, description="Of language models: measure it, in one more process for each"
+        True,
+        description="For language models on the CPU: measure `process_peak_bytes` in a separate "
+        "process. It includes loading, and about 65 MB of Python",
     )
     warmup: NonNegativeInt | None = Field(
-        None, description="Calls that are not kept. Null: 5, or fewer once they have taken 0.1 s"
+        None,
+        description="The number of untimed calls at the start. Null: 5, or fewer once they have "
+        "taken 0.1 s",
     )
     runs: PositiveInt | None = Field(
         200,
-        description="A row ends after so many calls, or at `max_seconds`. Null: at most 100,000",
+        description="The most timed calls for each row. Null: 100,000",
     )
     max_seconds: PositiveFloat | None = Field(
-        2.0, description="A row ends after so long, or at `runs`. Null: a fixed number of runs"
+        2.0,
+        description="The longest time spent on each row. Raise it for more rounds of a slow model. "
+        "Null: only `runs` ends the timing",
     )
     pool_size: PositiveInt = Field(
-        4, description="Different batches to rotate through; fewer once they fill 512 MiB"
+        4,
+        description="The number of different batches that calls rotate through, up to 512 MiB in "
+        "all",
     )
     torch_runtime: TorchRuntime | Annotated[list[TorchRuntime], Field(min_length=1)] = Field(
-        "eager", description="How torch models run"
+        "eager", description="Whether torch models run eagerly or through `torch.compile`"
     )
     compile_options: dict[str, Any] | None = Field(
         None,
@@ -87,11 +114,11 @@ class LatencyOptions(RuntimeOptions):
     )
     sync: Sync = Field(
         "each",
-        description="CUDA: wait after `each` call, or only at the `end` of a turn, which lets "
-        "launches overlap the GPU's work",
+        description="On CUDA, wait for the GPU after `each` call, or only at the `end` of a run of "
+        "calls, which lets launches overlap the GPU's work",
     )
-    stream: StreamName = Field("default", description="CUDA: the stream to launch on")
-    cuda_graph: bool = Field(False, description="CUDA: time the replay of a captured graph")
+    stream: StreamName = Field("default", description="The CUDA stream to launch on")
+    cuda_graph: bool = Field(False, description="On CUDA, time the replay of a captured graph")
     timeout_seconds: Timeout = 600.0
 
     @model_validator(mode="after")
@@ -108,42 +135,80 @@ class _Measures(RuntimeOptions):
 
 
 class MemoryOptions(_Measures):
-    """Each model's peak memory, in all and by layer."""
+    """The peak memory of each model, in total and by layer.
+
+    See [Speed and memory](speed.md#measure-memory) and [the method](methods.md#memory).
+
+    - Kernels keep scratch memory for each thread, so the figures depend on `threads`.
+    - A shared weight counts once, under the first layer that reads it. torch.ao's packed weights
+      count without their padding, and OpenVINO's fused scales and biases are left out.
+    - A layer's `activation_bytes` is null on onnxruntime, and on CUDA when called from Python,
+      unless that layer sets a new peak. OpenVINO and ExecuTorch show only each layer's weights and
+      output.
+    - onnxruntime's CoreML provider gives no figures.
+    """
 
     promised_tables: ClassVar = ("memory", "layers")
 
     batch_size: BatchSizes = None
     by_layer: bool = Field(
-        True, description="Fill table `layers`. A torch model runs three more times for it"
+        True, description="Fill table `layers`. A torch model runs three more times for that"
     )
 
 
 class ProfileModuleOptions(_Measures):
-    """Time and memory of one submodule alone, across sequence lengths."""
+    """The time and memory of one submodule alone, across sequence lengths.
+
+    - The whole model runs the batch once. The module is then measured alone, on copies of the
+      arguments that it received. State inside the module is not reset.
+    - Table `lengths` has the exponents between neighbouring lengths, and `growth` fits them over
+      all lengths. Models are not timed in turns here, so quote speed-ups from `latency`.
+    - From a graph, the module's nodes are cut out with their quantizers. That is refused if one of
+      them is fused with a layer outside the module.
+    - An exported model takes other lengths only if they varied in its data. For text, set
+      `data.max_length=null`.
+    """
 
     promised_tables: ClassVar = ("lengths", "growth")
     measures_time: ClassVar = True
 
-    module: str = Field(min_length=1, description="Its path in the float model")
+    module: str = Field(min_length=1, description="The module's path in the float model")
     sequence_lengths: list[PositiveInt] | None = Field(
         default=None,
         min_length=1,
-        description="The lengths to cut or repeat the first batch to. Null: the data as it is",
+        description="The first batch is cut or repeated to each of these lengths. Null: the batch "
+        "as it is",
     )
     sequence_axis: int | dict[str | int, int | list[int]] | None = Field(
         None,
-        description="An axis, or axes by input: `{input_ids: 1, mask: [1, 2]}`. Needed for "
-        "inputs of over three axes. Null: the axes that vary in the data, or else 1",
+        description="The sequence axis, or the axes of each input, as in "
+        "`{input_ids: 1, mask: [1, 2]}`. Inputs with over three axes need it. Null: the axes that "
+        "vary in the data, or else 1",
     )
-    call: NonNegativeInt = Field(0, description="Which call of the module, from 0")
+    call: NonNegativeInt = Field(
+        0, description="Which call of the module to measure, counted from 0"
+    )
     batch_size: BatchSize = None
-    warmup: NonNegativeInt = Field(3, description="Calls that are not kept, for each length")
+    warmup: NonNegativeInt = Field(3, description="The number of untimed calls at each length")
     runs: PositiveInt = Field(50, description="The most timed calls for each length")
-    max_seconds: PositiveFloat = Field(1.0, description="The longest timing for each length")
+    max_seconds: PositiveFloat = Field(1.0, description="The longest time spent on each length")
 
 
 class ProfileOpsOptions(RuntimeOptions):
-    """Each layer's time, kernel, memory and FLOPs, from the runtime's profiler."""
+    """The time, kernel, memory and FLOPs of each layer, from the runtime's own profiler.
+
+    - Table `totals` has a row for each model, `layers` for each layer and `operators` for each
+      kernel. `not_measured` and `not_profiled` say why figures are missing.
+    - A kernel's `role` is `integer`, `float`, `conversion` or `other`. Quantizing counts for the
+      layer that wrote the tensor, and dequantizing for the first layer that reads it.
+    - A fused group is one row, named after its last member. The row `<no layer>` is mostly the time
+      between kernels, `<runtime>`.
+    - FLOPs are counted for convs, matrix products, attention and recurrent layers, and are the same
+      for float and int8.
+    - On CUDA, torch's times are the GPU's, while onnxruntime's may show only the launch. torch's
+      profiler does not see `mps`. OpenVINO and ExecuTorch resolve about a microsecond.
+    - It writes `MODEL.trace.json`, `MODEL.layers.folded` and, with `stacks`, `MODEL.python.folded`.
+    """
 
     promised_tables: ClassVar = ("layers",)
     measures_time: ClassVar = True
@@ -153,20 +218,24 @@ class ProfileOpsOptions(RuntimeOptions):
     batch_size: BatchSize = None
     skip_first: NonNegativeInt | None = Field(
         None,
-        description="Steps before the first cycle. A step is one call on the first batch. Null: 2",
+        description="The steps to skip before the first cycle. A step is one call on the first "
+        "batch. Null: 2",
     )
     wait: NonNegativeInt | None = Field(
         None,
-        description="Steps of a cycle with the profiler off. onnxruntime's stays on. Null: 0",
+        description="The steps at the start of each cycle with the profiler off. onnxruntime's "
+        "profiler stays on. Null: 0",
     )
     warmup: NonNegativeInt | None = Field(
-        None, description="Steps of a cycle whose events are dropped. Null: 1"
+        None, description="The steps of each cycle that are profiled and then dropped. Null: 1"
     )
-    active: PositiveInt | None = Field(None, description="Steps of a cycle that are kept. Null: 5")
+    active: PositiveInt | None = Field(
+        None, description="The steps of each cycle that are kept. Null: 5"
+    )
     repeat: PositiveInt | None = Field(
         None,
-        description="Cycles. Null: 2. With none of these five options given, a model whose step "
-        "takes over 50 ms gets one cycle of three steps",
+        description="The number of cycles. Null: 2. If none of these five options is given, a "
+        "model whose step takes over 50 ms gets one cycle of three steps",
     )
     preset: Preset = Field(
         "standard",
@@ -180,12 +249,12 @@ class ProfileOpsOptions(RuntimeOptions):
     memory: bool | None = Field(None, description="Record allocations. Null: as the preset says")
     stacks: bool | None = Field(
         None,
-        description="Record Python stacks. They cost the most: torch then traces every Python "
-        "call, which shows as time between kernels. Null: as the preset says",
+        description="Record Python stacks. This is costly: torch traces every Python call, which "
+        "shows as time between kernels. Null: as the preset says",
     )
     trace: bool = Field(True, description="Write the Chrome trace")
     gzip: bool = Field(False, description="Compress the trace")
     worker: str | None = Field(
-        None, description="Goes into the file names. Null: the process's rank, if it has one"
+        None, description="A name to add to the file names. Null: the process's rank, if it has one"
     )
     folder: Folder = None

@@ -1,4 +1,4 @@
-"""Times models side by side, whichever of them crashes or hangs."""
+"""Times models side by side, and carries on if one of them crashes or hangs."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ from pipeline.runtimes.base import Runtime
 
 
 class Case(NamedTuple):
-    """Models are only held against each other in one of these."""
+    """One batch size and way of launching. Models are compared only within a case."""
 
     pool: Sequence[Batch]
     launch: Launch
-    own_pools: Mapping[str, Sequence[Batch]] = {}  # by model, in the place of `pool`
-    # With these, each batch is timed on its own under one of them, and a model has a list of
-    # Timings. They still share its session, since a large model is slow to load.
+    own_pools: Mapping[str, Sequence[Batch]] = {}  # replaces `pool` for the models that it names
+    # If set, each batch is timed separately under its own budget, and a model gets a list of
+    # Timings. The batches still share one session, since a large model is slow to load.
     budgets: Sequence[Budget] = ()
 
 
@@ -50,7 +50,8 @@ class _Entrant(NamedTuple):
 def time_models(
     models: Mapping[str, Model], cases: Sequence[Case], budget: Budget, timeout: float | None
 ) -> list[dict[str, Attempt]]:
-    """For each case, each model's Timing or why it has none. All cases are on one device."""
+    """For each case, each model's Timing or the reason why it has none. All cases use one
+    device."""
     device = cases[0].launch.device
 
     def work(process: MeasuringProcess | None) -> list[dict[str, Attempt]]:
@@ -64,7 +65,7 @@ def time_models(
         packages = {name: attempt(package, model) for name, model in models.items()}
         return [_until_done(models, packages, case, budget, process) for case in cases]
 
-    # Speed-ups need models timed side by side, so all stay with one that cannot move.
+    # Speed-ups need the models timed together, so if one cannot be sent, all are timed here.
     return apart_or_here(work, device, timeout)
 
 
@@ -75,7 +76,7 @@ def _until_done(
     budget: Budget,
     process: MeasuringProcess | None,
 ) -> dict[str, Attempt]:
-    """A failure ends the timing, which starts again without the model whose turn it was."""
+    """After a failure, start the timing again without the model whose turn it was."""
 
     def entrant(name: str, package: Any) -> _Entrant:
         model, pool = models[name], case.own_pools.get(name, case.pool)
@@ -86,7 +87,7 @@ def _until_done(
         name: it if it.reason else attempt(entrant, name, it.value) for name, it in packages.items()
     }
     while entrants := {name: it.value for name, it in found.items() if not it.reason}:
-        told: list[Any] = []  # the name at each turn, and in the end the timings
+        told: list[Any] = []  # the model's name at each turn, and finally the timings
         task = partial(_time, entrants, budget, case.launch, case.budgets)
         try:
             for value in process.stream(task, send) if process else task(told.append):
@@ -101,7 +102,7 @@ def _until_done(
 
 
 def _failure(error: Exception, model: Model, case: Case) -> Attempt:
-    """What a module raised in the plain call, it raises again in a run that says where."""
+    """Run a failed module again in the ordinary way, which gives an error that names the layer."""
     plain = Attempt.ended_by(error)
     if isinstance(error, ChildDiedError) or not model.keeps_modules or case.launch.device != "cpu":
         return plain
@@ -120,12 +121,13 @@ def _time(
         subjects = {}
         for name, (runtime, package, inputs, simulated) in entrants.items():
             announce(name)
-            runtime.require_device(launch.device)  # which starts a GPU: no part of a model's load
+            # Starting a GPU must not count as loading the model.
+            runtime.require_device(launch.device)
             package, load_ms = _loaded(package) if isinstance(package, Path) else (package, None)
             subject = stack.enter_context(runtime.timed_calls(package, inputs, launch))
             facts = {"load_ms": load_ms, "runtime": runtime.name} | subject.facts
             subjects[name] = replace(subject, facts=facts, is_rough=simulated)
-            return_freed_blocks()  # those of the load, which are as large as the model
+            return_freed_blocks()  # loading leaves freed blocks as large as the model
         apart: dict[str, list[Timing]] = defaultdict(list)
         for at, own in enumerate(budgets):
             each = {n: replace(it, calls=it.calls[at : at + 1]) for n, it in subjects.items()}
@@ -137,7 +139,8 @@ def _time(
 
 
 def _loaded(path: Path) -> tuple[Any, float]:
-    """A load that imports libraries is made again, so that its time is the model's own."""
+    """Load and time a package. If that imported libraries, load it again to time the model
+    alone."""
     for _ in range(2):
         package, modules, start = None, len(sys.modules), time.perf_counter()
         package = load(path)

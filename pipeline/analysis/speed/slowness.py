@@ -17,44 +17,46 @@ from pipeline.profiling.ops.events import RUNTIME, Event, Plan, Role
 from pipeline.runtimes.base import NotMeasuredError
 from pipeline.runtimes.readings import Cause, Kernels
 
-_WORTH_NAMING = 0.2  # of the time; under it, no change there would help much
+_WORTH_NAMING = 0.2  # a share of the time. Below it, no change would help much
 _LAYERS_NAMED = 3
 _LOG = logging.getLogger(__name__)
 
-# What takes the time, and the remedy. A runtime's causes of float kernels are burdens too.
+# What takes the time, and the advice for it. A runtime's causes of float fallback count too.
 _BURDENS = {
     "dynamic_conv": (
-        "dynamically quantized convs, whose ConvInteger kernel is slow and has its input "
-        "quantized and its output rescaled at each run",
-        "Quantize convs statically, so that they run as QLinearConv: +experiment=quantize, or "
-        "quantize_static with uint8 activations. Dynamic quantization suits only linears and "
-        'LSTMs: op_types_to_quantize=["MatMul"].',
+        "dynamically quantized convs, which use the slow ConvInteger kernel and convert their "
+        "input and output on every run",
+        "Quantize convs statically, so that they run as QLinearConv: use +experiment=quantize, or "
+        "quantize_static with uint8 activations. Keep dynamic quantization for linears and LSTMs, "
+        "with op_types_to_quantize=['MatMul'].",
     ),
     "conversion": (
         "conversions between float and integers",
-        "Quantize whole runs of layers, so that tensors stay integers between them, and leave "
-        "float those too small to repay a conversion: +experiment=tune measures which.",
+        "Quantize longer runs of layers, so that tensors stay in integers between them, and leave "
+        "very small layers in float. +experiment=tune measures which layers are worth quantizing.",
     ),
     "float": (
-        "layers that compute on floats",
-        "`kernels` says why each is float. +experiment=tune measures where integers are faster on "
-        "this processor. Replace those that have no integer kernel.",
+        "layers that compute in float",
+        "The `kernels` analysis says why each layer is float, and +experiment=tune measures where "
+        "integers are faster on this processor. Replace layers that have no integer kernel.",
     ),
     "integer": (
         "the integer kernels themselves",
-        "They gain nothing at this size on this processor. Try a larger batch. On x86, int8 "
-        "weights are faster than uint8 ones.",
+        "At this size, integer kernels are no faster than float ones on this processor. Try a "
+        "larger batch. On x86, int8 weights are faster than uint8 weights.",
     ),
 }
-_WEIGHTS_ONLY = " recipe=weights_only computes on floats with no conversions, and is as small."
+_WEIGHTS_ONLY = (
+    " recipe=weights_only gives an equally small file that computes in float, with no conversions."
+)
 _OF_DECODING = (
-    "Small weights speed up decoding where it waits for memory: in a model too large for the "
-    "processor's cache, and at a short context. Otherwise the gain is in size alone."
+    "Small weights speed up decoding only when memory is the bottleneck, which needs a model too "
+    "large for the processor's cache and a short context. Otherwise quantizing gains only size."
 )
 
 
 class Slowness(NamedTuple):
-    """Shares of the time in kernels. What they leave is spent in moving data."""
+    """The shares are of the time in kernels. The remainder is spent moving data."""
 
     conversion_share: float
     float_share: float
@@ -69,16 +71,16 @@ class Cost(NamedTuple):
 
     layer: str
     role: Role
-    burden: str  # its role, unless its whole layer is slow for one cause
+    burden: str  # its role, or the cause that makes its whole layer slow
     time: float
 
 
 def explain_slowness(
     model: Model, batch: Batch, threads: int, device: str, among: Iterable[Model] = ()
 ) -> Slowness | None:
-    """None for a model that is float or only simulated, or that cannot be profiled there.
+    """Returns None for a float or simulated model, or one that cannot be profiled on the device.
 
-    The models that it was timed `among` lend it their layer names, as in every other analysis.
+    The models that it was timed `among` supply its layer names, as in every other analysis.
     """
     if model.provenance.precision != "quantized" or model.simulated:
         return None
@@ -90,11 +92,11 @@ def explain_slowness(
         (window,) = model.backend.profile(model, batch, plan)
         with suppress(NotMeasuredError):
             kernels = model.backend.kernels(model)
-    except Exception:  # the timing stands without its explanation
+    except Exception:  # the timing is still valid without an explanation
         _LOG.debug("no profile to explain the timing", exc_info=True)
         return None
     if window.not_measured.keys() & {"role", "device_ms"}:
-        return None  # a provider hides its kernels, or works on after the host has timed them
+        return None  # a provider hides its kernels, or the host's times miss the GPU's work
     burdens = {
         (it.layer, it.call): "dynamic_conv" if it.kernel == "ConvInteger" else it.causes[0]
         for it in kernels.layers
@@ -102,7 +104,7 @@ def explain_slowness(
     }
 
     def cost(event: Event) -> Cost:
-        # Of a fused group, the conv and not the ReLU that it is named after.
+        # For a fused group, name the conv rather than the ReLU that the group is named after.
         layer = model.name_map(event.covers[0]) if event.covers else NO_LAYER
         burden = burdens.get((event.layer, event.call), event.role)
         return Cost(layer, event.role, burden, event.self_ms)
@@ -133,9 +135,9 @@ def explain(costs: Sequence[Cost], causes: Mapping[str, Cause]) -> Slowness | No
     layers.pop(NO_LAYER, None)
     slowest = ", ".join(sorted(layers, key=lambda name: -layers[name])[:_LAYERS_NAMED])
     sentence = (
-        f"{conversion:.0%} of its time is in conversions, {in_float:.0%} in layers left on float "
-        f"kernels and {integer:.0%} in integer kernels. {shares[cause]:.0%} goes to {what}"
-        + (f" (most in {slowest})." if slowest else ".")
+        f"It spends {conversion:.0%} of its time on conversions, {in_float:.0%} in float kernels "
+        f"and {integer:.0%} in integer kernels. {shares[cause]:.0%} goes to {what}"
+        + (f" (mostly in {slowest})." if slowest else ".")
     )
     return Slowness(conversion, in_float, integer, cause, sentence, advice)
 

@@ -1,4 +1,4 @@
-"""Which lines of one action allocate memory, and which never give it back."""
+"""Finds the lines of one action that allocate memory, and those that never free it."""
 
 from __future__ import annotations
 
@@ -17,15 +17,23 @@ from pipeline.profiling.actions.schedule import require_count
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler, TallyOptions
 from pipeline.profiling.actions.wrapping import require_action
 
-_WHAT_LEAKS = "All that is still held when recording stops counts as leaked: results and caches too"
+_WHAT_LEAKS = (
+    "Everything still held when recording stops counts as leaked, including results and caches"
+)
 
 
 class MemrayProfiler(TallyingProfiler[Tally]):
-    """Follows up to `calls` calls of `action`, which is the first to start unless given.
+    """Finds the allocations and leaks of one action, line by line. It needs the extra `memray`.
 
-    A leak is a block that one of them allocated and that is still held when recording stops: at
-    the start of the call after the last, or at `result` or `close`. Lines under `min_bytes` are
-    not listed. Without `small_objects` it is faster, and blind to objects under 513 bytes.
+    It follows up to `calls` calls of `action`, which defaults to the first action that starts.
+    Recording stops at `result()`, at `close()`, or when one more call begins. A leak is a block
+    that the action allocated, in any thread, and that is still held then. A returned value or a
+    cache counts too, so use `warmup` to pass over caches.
+
+    The tables `leaks` and `allocations` give your innermost line, and leave out lines under
+    `min_bytes`. `small_objects=False` is much faster, but misses Python objects of up to 512 bytes.
+    With a `dirpath`, the capture is kept for `memray flamegraph`, and `native=True` adds C and C++
+    frames to it. Only one MemrayProfiler can record at a time.
     """
 
     kind = "memray"
@@ -68,7 +76,7 @@ class MemrayProfiler(TallyingProfiler[Tally]):
             return super().measure(action) if self._calls_left else None
 
     def result(self) -> Result:
-        """Stops recording, since a capture is read only once it is whole. A later call resumes."""
+        """Stops recording, since only a finished capture can be read. The next call resumes it."""
         with TALLY_LOCK:
             self._stop_if_idle()
         tally, ledger = self._tallies.get(self.action or ""), self._ledger

@@ -1,4 +1,4 @@
-"""What every action profiler can do."""
+"""The base class of the action profilers."""
 
 from __future__ import annotations
 
@@ -36,11 +36,24 @@ class CommonOptions(TypedDict, total=False):
 
 
 class Profiler(abc.ABC):
-    """Measures named actions. A subclass gives `kind`, `measure` and `result`.
+    """Measures the actions that you name in your code. A subclass defines `kind`, `measure` and
+    `result`.
 
-    Files go to `dirpath`, and are named after `filename` and the `worker`, which is the process's
-    rank unless given. `schedule` and `summary_every` count steps. A step ends at `step()`, or
-    whenever the action `step_on` does.
+    Actions may nest and overlap. Each thread and each asyncio task has its own actions, and must
+    stop those that it starts. A recursive call is part of the outermost one, and a call that raises
+    is counted. A generator is one call, without the time that its consumer takes, and a coroutine
+    includes what it awaits. An action inside `torch.compile`d code breaks the graph, so put it
+    around the compiled call.
+
+    - `dirpath`, `filename`: the summary goes to `DIRPATH/FILENAME-WORKER.txt`, with any other files
+      beside it.
+    - `worker`: defaults to the rank from `torch.distributed`, torchrun, Slurm or Open MPI, and the
+      id of a loader's worker. Each such worker has its own copy of the profiler.
+    - `schedule`: a `Schedule`, or a mapping of its fields. Only active steps are recorded.
+    - `step_on`: an action whose end is the end of a step. Without it, call `step()`.
+    - `summary_every`: call `describe()` after this many steps. `output` replaces `print`.
+    - `warmup`: the number of first calls of each action to leave out. `TorchProfiler` uses the
+      schedule instead.
     """
 
     kind: ClassVar[str]
@@ -66,7 +79,7 @@ class Profiler(abc.ABC):
         self.steps = 0
         self._worker = f"rank{worker}" if isinstance(worker, int) else worker
         self._step_on = None if step_on is None else require_action(step_on)
-        self._before_first_step: set[str] = set()  # the actions that `step_on` may have meant
+        self._before_first_step: set[str] = set()  # suggestions, in case `step_on` is misspelt
         if summary_every is not None:
             require_count("summary_every", summary_every, least=1)
         self._summary_every = summary_every
@@ -80,7 +93,8 @@ class Profiler(abc.ABC):
 
     @abc.abstractmethod
     def result(self) -> Result:
-        """What has been recorded so far."""
+        """What has been recorded so far. A figure that was not measured is None, with a
+        `reason`."""
 
     def start(self, action: str) -> None:
         key = strand(), require_action(action)
@@ -112,15 +126,20 @@ class Profiler(abc.ABC):
     def profile(self, action: Function) -> Function: ...
 
     def profile(self, action: Any = None) -> Any:
-        """A context manager and a decorator. Without a name, the action takes the function's."""
+        """Use as a context manager or as a decorator. Without a name, the function's name is
+        used."""
         if callable(action) or isinstance(action, classmethod):
             return Action(self._new_call, None)(action)
         return Action(self._new_call, None if action is None else require_action(action))
 
     def profile_methods(self, *names: str) -> Callable[[Class], Class]:
-        """A class decorator. Each method becomes the action `Class.method`."""
+        """A class decorator that makes each method the action `Class.method`. It takes static,
+        class and inherited methods, and leaves the base class unchanged."""
         if not names or not all(isinstance(name, str) for name in names):
-            raise InputError("name the methods one by one: profile_methods('forward', 'step')")
+            raise InputError(
+                "give the methods' names as separate arguments, as in profile_methods('forward', "
+                "'step')"
+            )
 
         def decorate(owner: Class) -> Class:
             wrap_methods(owner, names, self._new_call)
@@ -129,9 +148,10 @@ class Profiler(abc.ABC):
         return decorate
 
     def profile_iterable(self, iterable: Iterable[Item], action: str) -> Iterable[Item]:
-        """The same items, with each fetch as a call of the action."""
+        """Yield the same items, and record each fetch as a call of the action. A loader's first
+        fetch includes starting its workers."""
         if isinstance(iterable, str) and not isinstance(action, str):
-            raise InputError("the items come first: profile_iterable(loader, 'fetch')")
+            raise InputError("the iterable comes first, as in profile_iterable(loader, 'fetch')")
         require_action(action)
         fetches = Fetches(iterable, lambda: self._new_call(action))
         return iter(fetches) if isinstance(iterable, Iterator) else fetches
@@ -162,14 +182,14 @@ class Profiler(abc.ABC):
         return f"{text}\nNo step has ended: step_on is '{self._step_on}', which never ran. {hint}\n"
 
     def describe(self) -> None:
-        """Write the summary to its file in `dirpath`, or without one, give it to `output`."""
+        """Write the summary to its file in `dirpath`, or else pass it to `output`."""
         if self.dirpath is None:
             self._output(self.summary())
         else:
             self.file(".txt").write_text(self.summary(), encoding="utf-8")
 
     def file(self, suffix: str, *parts: str) -> Path:
-        """Where to write `FILENAME-WORKER-PARTS.suffix`. Its folder is made."""
+        """The path `FILENAME-WORKER-PARTS.suffix` to write to. Its folder is created."""
         folder = self.dirpath or Path.cwd()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -209,7 +229,7 @@ class Profiler(abc.ABC):
 
 
 class NoOpProfiler(Profiler):
-    """Records and writes nothing, but refuses the same mistakes as the others."""
+    """Records and writes nothing, but refuses the same mistakes as the other profilers."""
 
     kind = "no_op"
 

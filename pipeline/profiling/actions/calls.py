@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
-# Guards every profiler's tallies. One for all, so that a profiler can be copied and pickled.
+# Guards every profiler's tallies. It is global, so that a profiler can be copied and pickled.
 TALLY_LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a loader's worker must not inherit it locked
     os.register_at_fork(
@@ -44,7 +44,7 @@ def strand() -> Hashable:
 
 @dataclass(eq=False)
 class Call:
-    """Within `with call:` the action runs. A recursive call is part of the one around it."""
+    """The action runs inside `with call:`. A recursive call is part of the call around it."""
 
     _action: str
     _running: set[tuple[Hashable, str]]

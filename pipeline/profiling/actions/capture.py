@@ -1,6 +1,7 @@
 """Records allocations with memray, and finds those that were made between two marks.
 
-Recording goes on between calls, since a block that the caller or the next call frees is no leak.
+Recording continues between calls, since a block that the caller or the next call frees is not a
+leak.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 from pipeline.core.errors import is_library_file
 
-# A mark is a mapping of one of these sizes, made from this file: memray has no events of its own.
+# memray has no custom events, so a mark is an mmap of one of these sizes, made from this file.
 BEGIN, END = 1021, 1019
 _OWN_FOLDER, _PACKAGE = str(Path(__file__).parent), str(Path(__file__).parents[2])
 _ARENA_BYTES = 2**20  # Python's pool of small objects grows by this much, and seldom shrinks
@@ -30,7 +31,7 @@ def mark(size: int) -> None:
 class Place:
     source: str | None  # the user's innermost line
     function: str | None
-    inside: str | None  # the library's function that the line was in
+    inside: str | None  # the library function that the line had called
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Ledger:
 
 
 class Capture:
-    """Starts when it is made. Only one can run in a process."""
+    """Starts recording when it is created. Only one can run in a process."""
 
     def __init__(self, path: Path, native: bool, small_objects: bool) -> None:
         import memray
@@ -61,13 +62,13 @@ class Capture:
             trace_python_allocators=small_objects,
             memory_interval_ms=_RSS_INTERVAL_MS,
         )
-        # memray cuts from every stack of the starting thread as many frames as it had then, which
-        # here would be the user's own.
+        # memray strips the starting thread's current frames from all of its stacks. Those would be
+        # the user's own frames, so another thread starts it.
         with ThreadPoolExecutor(1) as starter:
             starter.submit(self._tracker.__enter__).result()
 
     def stop(self) -> None:
-        gc.collect()  # cycles that await collection, and the interpreter's spare objects
+        gc.collect()  # uncollected cycles and Python's free lists are not leaks
         self._tracker.__exit__(None, None, None)
 
     def add_to(self, ledger: Ledger) -> None:
@@ -127,7 +128,7 @@ class _Replay:
         return blocks
 
     def _unmap(self, start: int, end: int) -> None:
-        """Any part of a mapping can be given back."""
+        """Record an munmap, which may free any part of a mapping."""
         left = []
         for low, high, blocks in self._mapped:
             pieces = (low, min(high, start)), (max(low, end), high)

@@ -27,10 +27,15 @@ class _Tally(LevelsTally):
 
 
 class CpuMemoryProfiler(TallyingProfiler[_Tally]):
-    """The process's resident memory by action, whichever thread or library took it.
+    """Measures the process's resident memory during each action, whichever thread took it.
 
-    With `children`, the private memory of the processes that it started is sampled too.
-    `reset_peaks` makes every peak exact, by resetting the mark that `ru_maxrss` reads.
+    `peak_bytes` is the highest level during any call, and `rise_bytes` is the most that one call
+    added. `growth_bytes` is what the calls left behind, and `end_bytes` is the level after the
+    last. Concurrent actions see each other's memory, and memory that malloc reuses does not show.
+
+    On Linux, a peak above all earlier ones is exact. Any other is sampled every millisecond, and
+    `sampled` says so. `reset_peaks=True` makes every peak exact, but resets your own `ru_maxrss`.
+    `children=True` also samples the private memory of child processes, every 50 ms.
     """
 
     kind = "cpu_memory"
@@ -54,7 +59,7 @@ class CpuMemoryProfiler(TallyingProfiler[_Tally]):
         how = method(gauge_of("cpu"), self._reset_peaks)
         how += "; children sampled" if self._children else ""
         if any(tally.children_by_resident_set for tally in list(self._tallies.values())):
-            how += ", with the pages that they share"
+            how += ", including the pages that they share"
         summary = {"steps": self.steps or None, "method": how}
         return Result(kind=self.kind, summary=summary, tables={"actions": rows})
 
@@ -99,12 +104,13 @@ class _CallWithChildren(LevelsCall):
             except psutil.NoSuchProcess:  # it ended meanwhile
                 continue
             except psutil.AccessDenied:
-                tally.children_fault = "the system does not let a child's memory be read"
+                tally.children_fault = "the system does not allow reading a child process's memory"
         tally.children = max(tally.children, len(sizes))
         tally.children_peak = max(tally.children_peak, sum(sizes))
 
     def _bytes_of(self, child: psutil.Process) -> int:
-        """Its private pages: a forked worker's resident set holds the parent's over again."""
+        """The child's private memory. A forked worker's resident set would count the parent's
+        again."""
         try:
             return child.memory_full_info().uss
         except psutil.AccessDenied:  # macOS shows another process's pages only to root

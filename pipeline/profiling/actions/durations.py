@@ -21,8 +21,8 @@ _COLUMNS = (*(f"{name}_seconds" for name in _FIGURES), "share")
 @dataclass
 class _Tally(Tally):
     total: float = 0.0
-    own: float = 0.0  # outside the actions nested in it
-    squares: float = 0.0  # of the distances from the mean, by Welford's method
+    own: float = 0.0  # the time outside its nested actions
+    squares: float = 0.0  # the sum of squared distances from the mean, by Welford's method
     least: float = math.inf
     most: float = 0.0
 
@@ -44,9 +44,15 @@ class _Tally(Tally):
 
 
 class DurationProfiler(TallyingProfiler[_Tally]):
-    """Wall time by action, in memory that does not grow with the number of calls.
+    """Measures the wall time of each action, in memory that does not grow with the number of calls.
 
-    `synchronize` is a device to wait for at each start and end, or a function that waits.
+    Each row has `count`, and the total, mean, std, min, max and self time in seconds. Self time
+    leaves out nested actions. `share` is of the time in which any recorded action ran, summed over
+    threads.
+
+    A GPU runs behind its host, so by default only the launches are timed. `synchronize` is a device
+    to wait for at each start and end, such as "cuda" or "auto", or a function that waits. `clock`
+    replaces `time.perf_counter`.
     """
 
     kind = "durations"
@@ -84,7 +90,7 @@ class DurationProfiler(TallyingProfiler[_Tally]):
 
 @dataclass
 class _Timeline:
-    """Gives each moment of a thread or task to the action that started last and still runs."""
+    """Assigns each moment of a thread or task to its innermost running action."""
 
     clock: Callable[[], float]
     wait: Callable[[], object] | None
@@ -94,7 +100,8 @@ class _Timeline:
     busy: float = 0.0
 
     def advance(self, running: list[_Stopwatch]) -> float:
-        """Gives a strand's time so far to its innermost action, and returns the time now."""
+        """Add the time since the last event to the innermost action, and return the current
+        time."""
         if self.wait is not None:
             self.wait()
         now = self.clock()
@@ -121,7 +128,7 @@ class _Stopwatch:
         running = self._timeline.running[self._strand]
         try:
             self._seconds += self._timeline.advance(running) - self._start
-        finally:  # a fault on the device shows at the wait
+        finally:  # an error on the device is raised by the wait
             since = running[-1].since
             running.remove(self)
             if running:

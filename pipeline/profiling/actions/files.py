@@ -24,5 +24,5 @@ def worker_name() -> str | None:
 
 
 def file_stem(*parts: str | None) -> str:
-    """The parts that are there, joined, with nothing that a file system would read as a path."""
+    """Join the parts that are not empty, and replace characters that a file name cannot hold."""
     return "-".join(re.sub(r"[^\w.-]+", "_", part) for part in parts if part)

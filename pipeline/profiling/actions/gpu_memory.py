@@ -31,11 +31,17 @@ class _Tally(LevelsTally):
 
 
 class GpuMemoryProfiler(TallyingProfiler[_Tally]):
-    """What torch's allocator gave out and held, by action. Without a GPU the figures are None.
+    """Measures the memory that torch allocates and reserves on a CUDA or MPS device, by action.
 
-    `snapshots` is True or the actions to keep a snapshot of, from their highest call.
-    `snapshot_every` adds one every so many steps. Each holds the last `history` events.
-    `reset_peaks` makes every peak exact, by resetting what `max_memory_allocated()` reads.
+    The columns are those of `CpuMemoryProfiler`, with `reserved_peak_bytes` and
+    `reserved_growth_bytes` for what torch holds whether it is used or not. onnxruntime's memory is
+    not seen. Without a GPU the figures are None. `reset_peaks=True` makes every peak exact, but
+    resets your own `max_memory_allocated()`.
+
+    On CUDA it can write snapshots for https://pytorch.org/memory_viz, each with the allocator's
+    last `history` events. `snapshots` is True or a list of actions, and keeps a snapshot of each
+    action's highest call, to within 10%. `snapshot_every=N` writes one every N steps. With either
+    option, an action that runs out of memory writes one too.
     """
 
     kind = "gpu_memory"
@@ -58,12 +64,12 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
             require_count("snapshot_every", snapshot_every, least=1)
         self._keeps_history = bool(snapshots or snapshot_every)
         if self._keeps_history and self.dirpath is None:
-            raise InputError("snapshots are files, so give a dirpath for them")
+            raise InputError("snapshots are written to files, so give a `dirpath`")
         self._snapshot_actions = [snapshots] if isinstance(snapshots, str) else snapshots
         self._snapshot_every = snapshot_every
         self._reset_peaks = reset_peaks
         self._history = require_count("history", history, least=1)
-        self._records_history = False  # it is left alone where the user records it already
+        self._records_history = False  # stays False if the user already records the history
         self._snapshots: dict[Path, None] = {}
         self.device, self._absence = _find_gpu(str(device))
 
@@ -73,7 +79,8 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         super().step()
 
     def snapshot(self, label: str) -> Path | None:
-        """Write the allocator's state now. None where the device has no snapshots."""
+        """Write a snapshot of the allocator now, and return its path. Returns None except on
+        CUDA."""
         if self._why_no_snapshots:
             return None
         path = self.file(".pickle", label)
@@ -129,7 +136,7 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
 class _Call(LevelsCall):
     """The allocator counts on the host, so there is no need to wait for the device."""
 
-    recorded: Callable[[bool], None]  # is told whether the call ran out of memory
+    recorded: Callable[[bool], None]  # its argument says whether the call ran out of memory
 
     def pause(self) -> None:
         super().pause()

@@ -13,12 +13,12 @@ from pipeline.profiling.memory.gauges import Gauge, Watch, method_of, resetting_
 
 @dataclass
 class Levels:
-    """Over one call or many."""
+    """The memory levels of one call, or of many calls together."""
 
     peak_bytes: int = 0  # the highest level
     rise_bytes: int = 0  # the most that a call added to what it began with
     growth_bytes: int = 0  # what the calls left behind, less what they freed
-    end_bytes: int = 0  # the level after the last
+    end_bytes: int = 0  # the level after the last call
     ceiling: float = 0  # the most that a spike between two samples can have reached
 
     def add(self, later: Levels) -> None:
@@ -34,16 +34,16 @@ class LevelsTally(Tally):
     reserved: Levels = field(default_factory=Levels)
 
     def figures(self, **more: int) -> Row:
-        """Without a call, each is None."""
+        """Each figure is None until a call has been recorded."""
         figures = dict(vars(self.used))
         figures["sampled"] = self.used.peak_bytes < figures.pop("ceiling")
         return {key: value if self.count else None for key, value in (figures | more).items()}
 
 
 class LevelsCall:
-    """One call's levels. What happens while a generator is suspended is not its doing.
+    """Follows the levels during one call, but not while a generator is suspended.
 
-    `gauges` are named as the tally's fields are.
+    The keys of `gauges` are the names of the tally's fields.
     """
 
     def __init__(self, tally: LevelsTally, gauges: Mapping[str, Gauge], reset_peaks: bool) -> None:

@@ -21,7 +21,7 @@ def require_count(name: str, value: Any, least: int) -> int:
 class Schedule:
     """After `skip_first` steps come `repeat` cycles of `wait`, `warmup` and `active` steps.
 
-    Only the active ones are recorded. `repeat=0` goes on to the end of the loop.
+    Only the active steps are recorded. `repeat=0` continues to the end of the loop.
     """
 
     skip_first: int = 0
@@ -48,7 +48,9 @@ class Schedule:
             )
         for key in given:
             if key not in names:
-                raise InputError(f"a schedule has no '{key}'. {did_you_mean(str(key), names)}")
+                raise InputError(
+                    f"a schedule has no field '{key}'. {did_you_mean(str(key), names)}"
+                )
         return cls(**given)
 
     @property

@@ -20,8 +20,8 @@ class TallyOptions(CommonOptions, total=False):
 @dataclass
 class Tally:
     begun: int = 0
-    count: int = 0  # of the calls that were recorded
-    excuse: str | None = None  # why the last call to begin is not among them
+    count: int = 0  # the calls that were recorded
+    excuse: str | None = None  # why the latest call was not recorded
 
     @property
     def reason(self) -> str | None:
@@ -33,7 +33,7 @@ Kept = TypeVar("Kept", bound=Tally)
 
 
 class TallyingProfiler(Profiler, Generic[Kept]):
-    """The first `warmup` calls of each action are left out, and so are the unscheduled steps."""
+    """Leaves out the first `warmup` calls of each action, and the steps outside the schedule."""
 
     _tally_type: type[Kept]
 
@@ -69,7 +69,7 @@ class TallyingProfiler(Profiler, Generic[Kept]):
     def _measurement(self, action: str, tally: Kept) -> Measurement | None: ...
 
     def _rows(self, figures: Callable[[Kept], Row], order: str) -> list[Row]:
-        """One for each action, with the largest of the column `order` first."""
+        """A row for each action, sorted by the column `order` from the largest down."""
         with TALLY_LOCK:
             rows = [
                 {"action": action, "count": tally.count, **figures(tally)}

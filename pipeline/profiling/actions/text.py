@@ -8,7 +8,7 @@ from pipeline.core.results import Result, Row
 from pipeline.report.formats import size
 
 _ROWS_SHOWN = 40
-_SHAPES_WIDTH = 60  # one list of a batch's samples would push every row off the screen
+_SHAPES_WIDTH = 60  # a batch given as a list of samples would push every row off the screen
 _SENTENCES = ("reason", "note")
 
 

@@ -1,4 +1,4 @@
-"""Makes an action of a block, a function, a class's methods or an iterable's fetches."""
+"""Turns a block, a function, a class's methods or an iterable's fetches into an action."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ NewCall = Callable[[str], Call]
 
 def require_action(action: object) -> str:
     if not isinstance(action, str) or not action:
-        raise InputError(f"an action's name must be some text, such as 'step', not {action!r}")
+        raise InputError(
+            f"an action's name must be a non-empty string, such as 'step', not {action!r}"
+        )
     return action
 
 
 class Action:
-    """A context manager and a decorator. One can be used again, also while it is in use."""
+    """A context manager and a decorator. It can be reused, even while it is in use."""
 
     def __init__(self, new_call: NewCall, name: str | None) -> None:
         self._new_call = new_call
@@ -55,13 +57,13 @@ class Action:
         wrapper = _wrapper_of(
             function, functools.partial(self._new_call, name.split("<locals>.")[-1])
         )
-        # A callable object's attributes are its state, which a copy would not follow.
+        # A callable object's attributes are its state, so copies of them would go stale.
         updated = functools.WRAPPER_UPDATES if inspect.isroutine(function) else ()
         return cast(Function, functools.update_wrapper(wrapper, function, updated=updated))
 
 
 def wrap_methods(owner: type, names: Sequence[str], new_call: NewCall) -> None:
-    """An inherited method is wrapped on `owner` alone. A refusal leaves the class as it was."""
+    """An inherited method is wrapped only on `owner`. After an error, the class is unchanged."""
     if not isinstance(owner, type):
         raise InputError(
             f"profile_methods decorates a class, not a {type(owner).__name__}. For one object, "
@@ -73,7 +75,7 @@ def wrap_methods(owner: type, names: Sequence[str], new_call: NewCall) -> None:
 
 
 class Fetches(Generic[Item]):
-    """An iterable in which each fetch is one call. It can be gone through as often as its items."""
+    """An iterable in which each fetch is one call. It can be iterated as often as `items` can."""
 
     def __init__(self, items: Iterable[Item], new_call: Callable[[], Call]) -> None:
         self._items = items
@@ -85,7 +87,8 @@ class Fetches(Generic[Item]):
             call = self._new_call()
             try:
                 with call:
-                    if iterator is None:  # a loader starts its workers here: part of the wait
+                    # A loader starts its workers here, which counts as fetching.
+                    if iterator is None:
                         iterator = iter(self._items)
                     fetched = [next(iterator)]
             except StopIteration:
@@ -94,13 +97,13 @@ class Fetches(Generic[Item]):
                 call.finish()
                 raise
             call.finish()
-            yield fetched.pop()  # held here, it would still take memory during the next fetch
+            yield fetched.pop()  # popped, so that it is not held during the next fetch
 
     def __len__(self) -> int:
         return len(cast(Sized, self._items))
 
     def __getattr__(self, name: str) -> Any:
-        """Such as a loader's `dataset` and `sampler`."""
+        """Pass on attributes, such as a loader's `dataset` and `sampler`."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._items, name)
@@ -126,9 +129,10 @@ def _is_method(member: Any) -> bool:
 
 
 def _wrapper_of(function: Callable[..., Any], new_call: Callable[[], Call]) -> Callable[..., Any]:
-    """Follows a function through its real work, which for a generator or coroutine comes later.
+    """Wrap a function so that its real work is measured, which for a generator or a coroutine
+    happens after the call.
 
-    It is of the same sort, since frameworks ask `inspect` which sort they were given.
+    The wrapper is the same kind of function, since frameworks check that with `inspect`.
     """
     hides_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
 
@@ -140,7 +144,7 @@ def _wrapper_of(function: Callable[..., Any], new_call: Callable[[], Call]) -> C
         except BaseException:
             call.finish()
             raise
-        # Another decorator, or an object's `__call__`, can hide the sort of function.
+        # Another decorator, or an object's `__call__`, can hide the kind of function.
         if inspect.iscoroutine(value):
             return _awaited(value, call)
         if hides_generator and inspect.isgenerator(value):

@@ -1,4 +1,4 @@
-"""What each device tells of the memory in use, and the most of it over a stretch of code."""
+"""Reads each device's memory in use, and its peak over a stretch of code."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _sampler: threading.Thread | None = None
 
 @dataclass(frozen=True)
 class Mark:
-    """A high-water mark that the system keeps, so that no spike is too short for it."""
+    """A high-water mark that the system keeps, which catches even the shortest spike."""
 
     read: Callable[[], int]
     reset: Callable[[], object]
@@ -43,7 +43,7 @@ class Gauge:
 
 
 def gauge_of(device: str) -> Gauge:
-    """The same object for every name of one device. The CPU's needs no torch."""
+    """The device's gauge, which is one object for all of its names. The CPU's needs no torch."""
     return _gauge(device_type(device), device_index(device))
 
 
@@ -88,7 +88,7 @@ def _status(field: str) -> int:
 def _cuda(name: str, level: str, index: int) -> Gauge:
     from torch import cuda
 
-    cuda.init()  # the statistics cannot be reset before
+    cuda.init()  # the statistics cannot be reset until CUDA is initialised
     now, most, reset = f"memory_{level}", f"max_memory_{level}", "reset_peak_memory_stats"
     in_use, *mark = (functools.partial(getattr(cuda, it), index) for it in (now, most, reset))
     return Gauge(name, in_use, Mark(*mark))
@@ -107,10 +107,10 @@ def _mps() -> Gauge:
 
 @contextmanager
 def resetting_peaks(allowed: bool = True) -> Iterator[None]:
-    """Lets the watches that are made here reset the high-water marks.
+    """Allow the watches that are created inside this context to reset the high-water marks.
 
-    A gauge has one mark, which the user's `max_memory_allocated()` or `ru_maxrss` reads too. So
-    this is for a process of our own, or for a user who asks for it.
+    A gauge has one mark, which the user's `max_memory_allocated()` or `ru_maxrss` reads too. So use
+    this only in a process of our own, or when the user asks for it.
     """
     token = _MAY_RESET.set(allowed)
     try:
@@ -120,14 +120,15 @@ def resetting_peaks(allowed: bool = True) -> Iterator[None]:
 
 
 def method_of(gauge: Gauge) -> str:
-    """How a watch that is made here finds the peak."""
+    """The name of the method by which a watch created now would find the peak."""
     return gauge.name if gauge.mark and _MAY_RESET.get() else f"{gauge.name}, sampled"
 
 
 class Watch:
-    """Watches may nest and overlap. All figures are levels of the gauge: on the CPU, a process's.
+    """Finds a gauge's peak between `start` and `stop`. Watches may nest and overlap.
 
-    A mark that is not reset only shows a peak above the earlier ones. Lower peaks are sampled.
+    All figures are levels of the gauge, which on the CPU covers the whole process. A mark that is
+    not reset shows only a peak above the earlier ones, so lower peaks are sampled.
     """
 
     def __init__(self, gauge: Gauge) -> None:
@@ -156,7 +157,7 @@ class Watch:
         with _LOCK:
             if mark := self.gauge.mark:
                 if self._resets:
-                    # Of every gauge, since one reset serves CUDA's allocated and reserved marks.
+                    # Save every gauge's mark, since one reset clears both of CUDA's marks.
                     for watch in _OPEN:
                         watch._take_in_mark()
                     mark.reset()
@@ -182,7 +183,8 @@ class Watch:
         self.stop()
 
     def _take_in_mark(self) -> None:
-        """A mark that has moved, up or by a reset, stands for a level since this watch began."""
+        """Count the high-water mark if it has moved since this watch began, by a rise or a
+        reset."""
         if self.gauge.mark and (high := self.gauge.mark.read()) != self._earlier_peak:
             self.peak_bytes = max(self.peak_bytes, high)
 
@@ -206,7 +208,8 @@ def _share(gauge: Gauge, level: int) -> None:
             watch.peak_bytes = max(watch.peak_bytes, level)
 
 
-if hasattr(os, "register_at_fork"):  # or a loader's worker could be born with the sampler's lock
+# Otherwise a loader's worker could inherit the lock while it is held.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
     )

@@ -1,7 +1,7 @@
 """Makes the resident set follow what is allocated, whatever the process did before.
 
-glibc keeps freed blocks. A call that reuses them seems to need nothing, and one that wanders
-among them seems to need more than it ever holds at once.
+glibc keeps freed blocks. A call that reuses them seems to need no memory, and a call that touches
+many of them in turn seems to need more than it ever holds at once.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # see mallopt(3)
 _LARGE = 2**17
-# Once set, the threshold no longer adapts. This is where it ends up with large tensors about.
+# Once set, glibc's threshold no longer adapts. This is the value that large tensors drive it to.
 _ADAPTED = 2**25
-_WORTH_COLLECTING = 2**29  # of growth. A collection takes a third of a second
-_settled_bytes = 2**30  # the least resident set since the last one
+_WORTH_COLLECTING = 2**29  # bytes of growth. A collection takes a third of a second
+_settled_bytes = 2**30  # the smallest resident set since the last collection
 
 
 @contextmanager
 def _thresholds(own_pages_from: int, trim_from: int) -> Iterator[ctypes.CDLL | None]:
-    """Gives glibc, where that is the C library."""
+    """Set malloc's thresholds inside the context. Yields glibc, or None with another C library."""
     if platform.libc_ver()[0] != "glibc":
         yield None
         return
@@ -50,18 +50,20 @@ class _Mallinfo(ctypes.Structure):
 
 
 def heap_rise(call: Callable[[], object]) -> int | None:
-    """The bytes from malloc that a call leaves in use while its result is held, with glibc."""
+    """The bytes from malloc that a call leaves in use while its result is held. None without
+    glibc."""
     is_glibc = platform.libc_ver()[0] == "glibc"
     if not is_glibc or not (read := getattr(ctypes.CDLL("libc.so.6"), "mallinfo2", None)):
         return None
     read.restype = _Mallinfo
     gc.collect()
     before, _result, after = read().counts, call(), read().counts
-    return int(sum(after[n] - before[n] for n in (4, 7)))  # on pages of their own, and in arenas
+    return int(sum(after[n] - before[n] for n in (4, 7)))  # mmapped blocks, and blocks in arenas
 
 
 def release_memory() -> None:
-    """A graph refers to itself, so only the collector frees its weights."""
+    """Collect garbage if the process has grown much. A graph has reference cycles, so only the
+    collector frees its weights."""
     global _settled_bytes
     resident = psutil.Process().memory_info().rss
     is_due = resident > _settled_bytes + _WORTH_COLLECTING
@@ -74,7 +76,8 @@ def release_memory() -> None:
 
 @contextmanager
 def keeping_freed_blocks() -> Iterator[None]:
-    """For a loop that frees and takes the same tensors again, where fresh pages cost a fifth."""
+    """Keep freed blocks for a loop that reuses the same tensors. Fresh pages would cost it a
+    fifth."""
     with _thresholds(_ADAPTED, 2**30):
         yield
 
@@ -90,7 +93,8 @@ def large_blocks_from_the_system() -> Iterator[None]:
 
 
 def _plug_holes(libc: ctypes.CDLL) -> Iterator[int]:
-    """malloc fills a hole in the heap before it asks the system. The plugs are never written to."""
+    """Fill the holes in the heap, which malloc would use before it asks the system for pages. The
+    filling blocks are never written to."""
     libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
     libc.malloc_usable_size.restype = ctypes.c_size_t
     libc.free.argtypes = libc.malloc_usable_size.argtypes = [ctypes.c_void_p]

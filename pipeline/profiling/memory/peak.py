@@ -48,9 +48,14 @@ def peak_memory(
 ) -> Peak:
     """The most memory that `function(*args, **kwargs)` adds on a device, its result included.
 
-    The function is called `warmup` times first, so what a library sets up once is left out. It is
-    then called once for each meter: twice on the CPU. `reset_peaks` lets it reset the device's
-    high-water mark, where otherwise it samples. Raises DeviceAbsentError.
+    The arguments and a module's weights do not count. The function is called `warmup` times first,
+    so what a library sets up once is left out. It is then called once for each meter, in this
+    process: twice on the CPU. If no meter saw anything, `peak_bytes` is None, with a `reason`.
+
+    By default your own `max_memory_allocated()` and `ru_maxrss` are left alone, so the resident set
+    and a GPU's allocator are sampled, and `method` says so. `reset_peaks=True` resets those
+    counters and misses no spike. glibc's `M_MMAP_THRESHOLD` is left at 32 MiB. Raises
+    DeviceAbsentError if the device is not available.
     """
     if not callable(function):
         raise InputError(f"peak_memory needs a function to call, not a {type(function).__name__}")
@@ -65,16 +70,16 @@ def peak_memory(
         peak = measure_peak(lambda: call, device, warmup)
     if peak.peak_bytes == 0:
         reason = (
-            f"the call allocated nothing on {device} that the meters can see. It may work on "
-            "another device, need too little outside torch, or reuse a pool of its own, which "
-            "warmup=0 shows on its first use."
+            f"no allocation on {device} was seen during the call. It may run on another device, "
+            "allocate too little outside torch, or reuse a memory pool of its own. warmup=0 would "
+            "show the first use of such a pool."
         )
         return Peak(device, None, None, reason=reason)
     return peak
 
 
 def measure_peak(prepare: Callable[[], Call], device: str, warmup: int = 1) -> Peak:
-    """`prepare` gives the call anew each time, and what it allocates does not count."""
+    """`prepare` returns a fresh call each time. What `prepare` itself allocates does not count."""
     for _ in range(warmup):
         prepare()()
     gauge, rise, counted = gauge_of(device), gauge_rise(prepare(), device), None
@@ -97,19 +102,20 @@ def measure_peak(prepare: Callable[[], Call], device: str, warmup: int = 1) -> P
 
 
 def gauge_rise(call: Call, device: str) -> int:
-    gc.collect()  # or garbage from before could be freed in the middle of the call
+    gc.collect()  # otherwise older garbage could be freed during the call
     wait = devices.synchronizer(device)
     wait()
     with large_blocks_from_the_system(), Watch(gauge_of(device)) as watch:
-        result = call()  # held until the last reading, which is all that a sampler may get
+        result = call()  # held until the last reading, which may be the sampler's only one
         wait()
     del result
     return watch.rise_bytes
 
 
 def with_resident(counted: int | None, allocator: str, rise: int) -> Peak:
-    """An allocator's count is exact, but blind to what a kernel or numpy gets from elsewhere. The
-    resident set sees that too, but coarsely. So it only stands where it is clearly higher."""
+    """Choose between an allocator's count and the resident set. The count is exact, but misses what
+    a kernel or numpy allocates elsewhere. The resident set sees that too, but coarsely, so it is
+    used only where it is clearly higher."""
     # Linux counts pages on each core, and adds them up in batches.
     cores = os.cpu_count() or 1
     resolution = _LEAST_RESOLUTION + min(cores, 16) * max(32, 2 * cores) * mmap.PAGESIZE
@@ -118,8 +124,8 @@ def with_resident(counted: int | None, allocator: str, rise: int) -> Peak:
         return Peak("cpu", rise, method_of(gauge_of("cpu")), resident)
     if counted is None:
         reason = (
-            f"the {allocator} cannot be read here, and the resident set rose by less than it "
-            f"resolves ({resolution / 1e6:.1f} MB)"
+            f"the {allocator} cannot be read here, and the resident set rose by less than its "
+            f"resolution of {resolution / 1e6:.1f} MB"
         )
         return Peak("cpu", None, None, reason=reason)
     return Peak("cpu", counted, allocator, resident)

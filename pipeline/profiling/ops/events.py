@@ -13,7 +13,7 @@ Preset = Literal["light", "standard", "detailed"]
 # dequantizes or finds a range. other: moves data, or is the runtime's own work between kernels.
 Role = Literal["integer", "float", "conversion", "other"]
 
-RUNTIME = "<runtime>"  # the kernel of the time between kernels
+RUNTIME = "<runtime>"  # the kernel name for the time between kernels
 _SLOW_SECONDS = 0.05
 
 
@@ -21,8 +21,8 @@ _SLOW_SECONDS = 0.05
 class Event:
     """One kernel's work in one step. A figure that was not measured is None."""
 
-    layer: str  # the shared name; of a fused group, that of its last member
-    op: str  # what the layer is: `Conv2d`, `add`; the runtime's operator where that is not known
+    layer: str  # the shared name. A fused group has that of its last member
+    op: str  # the layer's type, such as `Conv2d`, or else the runtime's operator
     kernel: str  # as the runtime calls it: `aten::mkldnn_convolution`, `QLinearConv`
     role: Role
     self_ms: float  # on the device that is profiled, without the kernels that it calls
@@ -31,7 +31,7 @@ class Event:
     host_ms: float | None = None  # on a GPU: the host's time in launching it
     allocated_bytes: int | None = None  # what it allocates, freed later or not
     flops: int | None = None  # twice the multiply-accumulates of a conv or a matrix product
-    uncounted: str | None = None  # why it has no `flops`, although it multiplies
+    uncounted: str | None = None  # why a conv or a matrix product has no `flops`
     shapes: str | None = None  # of its inputs: `[[1, 3, 8, 8], [4, 3, 3, 3]]`
     stack: tuple[str, ...] = ()  # the Python calls that led to it, outermost first
 
@@ -44,12 +44,12 @@ class Window:
     trace: dict[str, Any]  # the runtime's own Chrome trace
     # Why a field of Event that was asked for is None throughout: {"stack": "..."}.
     not_measured: dict[str, str] = field(default_factory=dict)
-    provider: str | None = None  # where it really ran
+    provider: str | None = None  # the provider that really ran it
 
 
 @dataclass(frozen=True)
 class Detail:
-    """What is recorded besides time. Each costs time of its own."""
+    """What is recorded besides time. Each of these slows the profiled run."""
 
     shapes: bool = False
     flops: bool = False
@@ -58,7 +58,7 @@ class Detail:
 
     @classmethod
     def of(cls, preset: Preset, **overrides: bool | None) -> Detail:
-        """The preset, but for the overrides that are not None."""
+        """The preset's settings, replaced by any overrides that are not None."""
         some, most = preset != "light", preset == "detailed"
         given = {name: value for name, value in overrides.items() if value is not None}
         return replace(cls(shapes=most, flops=some, memory=some, stacks=most), **given)
@@ -78,8 +78,9 @@ class Plan:
     detail: Detail = Detail()
 
     def skip(self, step: Callable[[], object], on_gpu: bool = False) -> Plan:
-        """Make the skipped steps, and return the plan for the rest. A slow step varies little.
-        But a GPU's profiler is slow to start, so it always warms up."""
+        """Run the skipped steps, and return the plan for the rest. A slow model gets fewer steps,
+        since its time varies little. On a GPU it keeps one warm-up step, as that profiler starts
+        slowly."""
         seconds = 0.0
         for _ in range(self.skip_first):
             start = time.perf_counter()

@@ -21,12 +21,12 @@ _CONTROL_SIGMAS = 3
 
 @dataclass
 class Tally:
-    """Some of the events, over all steps. A step that has none of them counts as no time."""
+    """The sums of a group of events over all steps. A step without such an event counts as zero."""
 
     first: Event | None = None
     count: int = 0
     total_ms: float = 0.0
-    squares: float = 0.0  # of each step's time
+    squares: float = 0.0  # the sum of each step's squared time
     uncounted: str | None = None  # why some of their FLOPs are unknown
     amounts: dict[str, float] = field(default_factory=dict)
     by_kernel: dict[tuple[str, Role], float] = field(default_factory=lambda: defaultdict(float))
@@ -47,12 +47,12 @@ class Tally:
         return sum(ms for (_, own), ms in self.by_kernel.items() if own == role)
 
     def figures(self, steps: int) -> Row:
-        """Means for one step, but for `total_ms`. One step alone has no spread."""
+        """The means for one step, except for `total_ms`. The spread is None with only one step."""
         mean, std = self.total_ms / steps, None
         if steps > 1:
             std = math.sqrt(max(self.squares - steps * mean**2, 0.0) / (steps - 1))
         means = {name: total / steps for name, total in self.amounts.items()}
-        if self.uncounted:  # a sum that lacks some of its terms is no figure
+        if self.uncounted:  # an incomplete sum would be a wrong figure
             means.pop("flops", None)
         return {
             "self_ms": mean,
@@ -65,7 +65,7 @@ class Tally:
 
 
 class Merged:
-    """Keeps sums and not events, so a loop of any length takes the same memory."""
+    """Keeps sums instead of events, so a loop of any length takes the same memory."""
 
     def __init__(self, windows: Iterable[Window] = ()) -> None:
         self.steps = self.repeats = 0
@@ -92,7 +92,7 @@ class Merged:
                 self.stacks[event.layer, event.stack, event.kernel] += event.self_ms
 
     def share(self, milliseconds: float) -> float | None:
-        """Of all the time in all the steps."""
+        """The share of the total time of all steps."""
         return milliseconds / self.whole.total_ms if self.whole.total_ms else None
 
     def figures(self, tally: Tally) -> Row:
@@ -106,7 +106,7 @@ class Merged:
         for (layer, call), tally in costliest_first(self.layers):
             first, times = tally.first, tally.by_kernel
             assert first is not None
-            # A layer is known by the kernel that computes, even where its conversions cost more.
+            # A layer's main kernel is the one that computes, even if its conversions cost more.
             kernel, role = max(times, key=lambda key: (key[1] in ("integer", "float"), times[key]))
             converting = self._if_known(tally.role_ms("conversion") / self.steps)
             row = {"layer": layer, "call": call, "op": first.op if first.covers else ""}
@@ -123,8 +123,8 @@ class Merged:
         return self._rows(self.shapes, "layer", "call", "kernel", "shapes")
 
     def write_stacks(self, path: Path, by_python_call: bool = False) -> None:
-        """In the folded format: the parts of the layer's name or else the Python calls, then the
-        kernel, and the microseconds of all steps."""
+        """Write stacks in the folded format. Each line has the parts of the layer's name (or the
+        Python calls), then the kernel, then the microseconds of all steps."""
         totals: dict[str, float] = defaultdict(float)
         for (layer, stack, kernel), ms in self.stacks.items():
             frames = stack or [layer] if by_python_call else re.findall(r"[^.:]+|:[^.:]+", layer)
@@ -154,7 +154,7 @@ def trace_suffix(compressed: bool) -> str:
 
 
 def write_trace(path: Path, traces: Sequence[dict[str, Any]]) -> None:
-    """One trace of several windows of one clock, compressed if the path ends in `.gz`."""
+    """Merge traces that share a clock into one file, compressed if the path ends in `.gz`."""
     events = [event for trace in traces for event in trace["traceEvents"]]
     content = json.dumps(traces[0] | {"traceEvents": events}).encode()
     _write(path, gzip.compress(content, compresslevel=6) if path.suffix == ".gz" else content)

@@ -57,7 +57,7 @@ class EventMaker:
                 if packed_macs is not None and multiplies(op):
                     flops = 2 * packed_macs()
                 else:
-                    uncounted = f"the trace does not tell the sizes that {error} multiplies"
+                    uncounted = f"the trace does not record the sizes that {error} multiplies"
         shapes = _input_shapes(op)
         return Event(
             layer=scope.layer or NO_LAYER,
@@ -73,7 +73,8 @@ class EventMaker:
         )
 
     def measured(self, described: Event, call: Call) -> Iterator[Event]:
-        """The conversions that a kernel makes for itself, as a dynamic one does, are set apart."""
+        """The call's events. Conversions inside a kernel, as in a dynamic one, get their own
+        events."""
         apart = [] if described.role == "conversion" else list(_conversions(call.op))
         described = replace(described, stack=call.stack)
         yield self._with_cost(described, call.op, apart)
@@ -82,7 +83,7 @@ class EventMaker:
             yield self._with_cost(replace(inner, kernel=op.name, role="conversion"), op, [])
 
     def remainder(self, layer: str, nanoseconds: int, events: Sequence[Event]) -> Event:
-        """What is left of a stretch of time: Python, or on a GPU, the device standing idle."""
+        """The time that no event covers: Python on the CPU, or idle time on a GPU."""
         whole = nanoseconds / 1e6
         own = max(whole - sum(event.self_ms for event in events), 0.0)
         host = max(whole - sum(event.host_ms or 0.0 for event in events), 0.0)
@@ -104,7 +105,7 @@ class EventMaker:
 
 
 def _input_shapes(op: Span) -> list[Any]:
-    """Without scalars. autograd's own wrapper has no inputs, so it takes its function's."""
+    """The shapes of the inputs, without scalars. autograd's wrapper takes those of its function."""
     given = op.children[0] if op.name.startswith(_AUTOGRAD) and op.children else op
     return [shape for shape in given.args.get("Input Dims", []) if shape]
 
@@ -132,7 +133,7 @@ def _role(op: Span, converts: bool) -> Role:
 
 
 class UncountedError(Exception):
-    """Its argument is the operator that multiplies, by sizes that the trace does not tell."""
+    """The trace lacks the sizes of a product. The argument is the operator's name."""
 
 
 def multiplies(op: Span) -> bool:
@@ -140,7 +141,7 @@ def multiplies(op: Span) -> bool:
 
 
 def count_macs(op: Span) -> int:
-    """From the shapes of the outermost operators that have a formula."""
+    """Count from the shapes of the outermost operators that have a formula."""
     if formula := _FORMULAS.get(op.name.removeprefix("aten::")):
         try:
             return formula(op.args["Input Dims"], op.args.get("Concrete Inputs", []))
@@ -153,9 +154,10 @@ def count_macs(op: Span) -> int:
 
 
 def packed_macs(function: Any, args: Sequence[Any], result: Any) -> Callable[[], int] | None:
-    """For torch.ao's convs and linears, whose packed weights have no shape in the trace.
+    """Count the MACs of torch.ao's convs and linears, whose packed weights have no shape in the
+    trace.
 
-    The count is put off, since unpacking runs operators that the model does not.
+    The count is deferred, since unpacking the weights runs operators that the model does not.
     """
     packed: Any = next((item for item in args if isinstance(item, torch.ScriptObject)), None)
     if packed is None or not is_kernel(function) or not isinstance(result, Tensor):
@@ -193,7 +195,7 @@ def _convolution_backward(shapes: Any, values: Any) -> int:
 
 
 def _attention(shapes: Any, _: Any) -> int:
-    """Queries × keys, then scores × values. A mask is not taken to save any."""
+    """The MACs of queries × keys and of scores × values. A mask does not reduce the count."""
     query, key, value = shapes[:3]
     return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 

@@ -35,11 +35,21 @@ class _Options(configs.Options):
 
 
 class TorchProfiler(Profiler):
-    """Time, memory and FLOPs by action and by operator, with Chrome traces and flame graphs.
+    """Measures time, memory and FLOPs by action and by operator, with torch's profiler.
 
-    It records from its `with` block, first action or first step on, in the thread that got there.
-    `shapes`, `flops`, `memory` and `stacks` override the `preset`. With `device="auto"`, times are
-    the GPU's if the first cycle launched any kernel there.
+    `result()` has the tables `actions`, `operators` and `shapes`. An action's time leaves out its
+    nested actions, and what runs outside any action is `<no action>`. `preset`, `shapes`, `flops`,
+    `memory`, `stacks` and `gzip` are as in `profile_ops`. With a `dirpath`, each cycle's Chrome
+    trace is written as it ends, and `close()` adds the summary and the `.folded` stacks.
+
+    - Recording begins at the `with` block, the first action or the first step. Call `step()` at the
+      end of each step. What follows the last one counts only if a whole action runs in it.
+    - Without a `schedule`, torch holds everything in memory until `result()`, `summary()` or
+      `close()`. Give a long loop a schedule.
+    - With `device="auto"`, times are the GPU's if the first cycle launched a kernel there. The
+      GPU's idle time is not shown.
+    - torch has one profiler for each process, and it follows one thread. A second profiler is
+      refused, and the actions of other threads are listed without figures.
     """
 
     kind = "torch"
@@ -70,7 +80,7 @@ class TorchProfiler(Profiler):
         self._owner: tuple[int, int] | None = None
         self._recording: Recording | None = None
         self._step: ExitStack | None = None  # the mark of a step that is being recorded
-        self._step_counts = False  # what follows a loop's last step is usually no step
+        self._step_counts = False  # the code after a loop's last step is usually not a step
         self._open: list[_ActionCall] = []
 
     def __enter__(self) -> Self:
@@ -93,7 +103,8 @@ class TorchProfiler(Profiler):
         self._follow_schedule()
 
     def result(self) -> Result:
-        """Of the cycles that have ended. Without a schedule, asking ends one."""
+        """The result of the cycles that have ended. Without a schedule, this call ends the
+        cycle."""
         if self.schedule is None and self._owner and self._is_own_thread():
             self._end_cycle()
             if self._open:
@@ -111,7 +122,9 @@ class TorchProfiler(Profiler):
             | {"reason": tally.uncounted}
             for (action, _), tally in costliest_first(merged.layers)
         ]
-        reason = "its calls in other threads are left out: torch's profiler follows one"
+        reason = (
+            "calls in other threads are left out, because torch's profiler follows only one thread"
+        )
         actions += [{"action": action, "reason": reason} for action in sorted(self._elsewhere)]
         shapes = [{"action": row.pop("layer"), **row} for row in merged.shape_rows()]
         for row in shapes:
@@ -148,8 +161,8 @@ class TorchProfiler(Profiler):
                 call.mark.enter_context(self._recording.mark(call.action))
 
     def _end_step(self) -> None:
-        """An action that outlasts it is cut here and goes on in the next, so marks nest, and none
-        is open when torch's profiler stops."""
+        """Close the step's marks. An action that outlasts the step continues in the next one, so
+        that marks always nest and none is open when torch's profiler stops."""
         for mark in filter(None, (*(call.mark for call in reversed(self._open)), self._step)):
             mark.close()
         self._step = None
@@ -186,7 +199,7 @@ class _ActionCall:
 
     def resume(self) -> None:
         profiler = self.profiler
-        if profiler._is_own_thread():  # another one may go on with a generator
+        if profiler._is_own_thread():  # another thread may resume a generator
             profiler._follow_schedule()
             profiler._open.append(self)
             if profiler._recording and profiler._step:
@@ -204,7 +217,7 @@ class _ActionCall:
 
 
 def _events(step: Step, maker: EventMaker) -> Iterator[Event]:
-    """Each goes to the innermost action, under `layer`."""
+    """The step's events, each with its innermost action in the field `layer`."""
     inside: dict[Span, list[Event]] = defaultdict(list)
     names = {mark: mark.name for mark in step.mark.walk()} | {step.mark: NO_ACTION}
     for call in step.calls:
@@ -219,7 +232,7 @@ def _events(step: Step, maker: EventMaker) -> Iterator[Event]:
 
 
 def _is_gpu(device: str) -> bool | None:
-    """None while it depends on what the loop does."""
+    """Whether to report GPU times. None while that depends on what the loop does."""
     if device == AUTO:
         return None if torch.cuda.is_available() else False
     require_torch_device(device)

@@ -36,15 +36,15 @@ def is_profiled_on_gpu(device: str) -> bool:
 
 
 class Recording:
-    """It warms up from when it is made, and keeps what happens between `start` and `stop`."""
+    """A run of torch's profiler. It warms up once created, and records from `start` to `stop`."""
 
-    _current: Recording | None = None  # torch does not tell of one that is still warming up
+    _current: Recording | None = None  # torch does not report a profiler that is still warming up
 
     def __init__(self, detail: Detail, on_gpu: bool) -> None:
         if self.is_taken():
             raise InputError(
-                "torch's profiler is running already, and a process has only one. Close the other "
-                "profiler first."
+                "torch's profiler is already running, and a process can have only one. Close the "
+                "other profiler first."
             )
         self.labels: list[Any] = []
         self.is_started = False
@@ -86,7 +86,7 @@ class Recording:
         return record_function(f"{_MARK}{len(self.labels) - 1}")
 
     def stop(self) -> dict[str, Any]:
-        """The trace. Each mark has its place in `labels` as `mark` among its `args`."""
+        """Stop and return the trace. Each mark has its index in `labels` as the argument `mark`."""
         self.discard()
         with scratch.folder() as folder:
             path = Path(folder) / "trace.json"
@@ -117,8 +117,8 @@ class Span:
     end: int
     args: Mapping[str, Any] = field(default_factory=dict)
     children: list[Span] = field(default_factory=list)
-    device_ns: int = 0  # of the kernels that it launched itself, not through its children
-    allocated_bytes: int = 0  # likewise
+    device_ns: int = 0  # the time of the kernels that it launched itself, not through children
+    allocated_bytes: int = 0  # likewise without its children
 
     @property
     def host_ns(self) -> int:
@@ -135,7 +135,7 @@ class Call:
     """An operator that no other operator called."""
 
     op: Span
-    marks: list[Span]  # those that it ran in, from its step inwards
+    marks: list[Span]  # the marks that it ran in, from its step inwards
     stack: tuple[str, ...]
 
 
@@ -146,8 +146,8 @@ class Step:
 
 
 def read_steps(trace: Mapping[str, Any], on_gpu: bool) -> list[Step]:
-    """A step is an outermost mark. Operators of any thread belong to the marks of their time,
-    since a backward pass on a GPU has a thread of its own."""
+    """A step is an outermost mark. Operators of any thread are assigned to marks by their time,
+    since a backward pass on a GPU has its own thread."""
     by_category: dict[str, list[Any]] = defaultdict(list)
     for event in trace["traceEvents"]:
         by_category[event.get("cat")].append(event)
@@ -167,8 +167,8 @@ def read_steps(trace: Mapping[str, Any], on_gpu: bool) -> list[Step]:
 
 
 def live_bytes(trace: Mapping[str, Any], on_gpu: bool) -> tuple[int, dict[int, tuple[int, int]]]:
-    """The most that was live of the blocks allocated during the trace. And by the number of each
-    mark: how much was live at its end, and the most inside it."""
+    """The peak of the live bytes that were allocated during the trace. Also, for each mark's
+    number, the live bytes at the mark's end and their peak inside it."""
     events = trace["traceEvents"]
     blocks: dict[int, int] = {}
     moments, levels = [], [0]
@@ -189,7 +189,7 @@ def _is_mark(event: Mapping[str, Any]) -> bool:
 
 
 def _allocations(events: Iterable[Any], on_gpu: bool) -> Iterator[Any]:
-    """A release is one of negative `Bytes`."""
+    """The memory events of the device. A release has negative `Bytes`."""
     own = (event for event in events if event.get("name") == "[memory]")
     return (event for event in own if (event["args"]["Device Type"] != 0) == on_gpu)
 
@@ -222,7 +222,7 @@ def _nested(events: Iterable[Mapping[str, Any]]) -> list[Span]:
 
 
 def _containing(spans: Sequence[Span], moment: int) -> list[Span]:
-    """Outermost first."""
+    """The spans that contain the moment, outermost first."""
     position = bisect.bisect_right(spans, moment, key=lambda span: span.start)
     if position and moment < (span := spans[position - 1]).end:
         return [span, *_containing(span.children, moment)]
@@ -230,7 +230,7 @@ def _containing(spans: Sequence[Span], moment: int) -> list[Span]:
 
 
 def _marks_of(op: Span, marks: Sequence[Span]) -> list[Span]:
-    """An autograd Function is an operator around the marks of its own torch calls."""
+    """The marks that an operator belongs to. An autograd Function lies around its marks instead."""
     around = _containing(marks, op.start)
     if len(around) == 1:
         inner = around[0].children
@@ -240,7 +240,7 @@ def _marks_of(op: Span, marks: Sequence[Span]) -> list[Span]:
 
 
 def _stack(frames: Sequence[Span], step: Span) -> tuple[str, ...]:
-    """Calls that last the whole step are the loop, and the same for every operator."""
+    """The Python calls, without those that last the whole step, which every operator shares."""
     own = (frame for frame in frames if frame.start >= step.start or frame.end < step.end)
     return tuple(_ADDRESS.sub("", f.name) for f in own if not f.name.endswith(_PLUMBING))
 
@@ -248,8 +248,8 @@ def _stack(frames: Sequence[Span], step: Span) -> tuple[str, ...]:
 def _add_device_time(
     ops: Mapping[Any, list[Span]], by_category: Mapping[str, list[Any]]
 ) -> list[tuple[Span, Any]]:
-    """A kernel goes to the operator that launched it, however much later it ran. One that no
-    operator launched, as in a CUDA graph's replay, is returned as its own, with its thread."""
+    """Add each GPU kernel's time to the operator that launched it. A kernel that no operator
+    launched, as in a CUDA graph's replay, is returned as a span of its own, with its thread."""
     spans = (span for own in ops.values() for op in own for span in op.walk())
     by_id = {span.args["External id"]: span for span in spans if "External id" in span.args}
     launches = {e["args"]["correlation"]: e for name in _LAUNCHES for e in by_category[name]}

@@ -28,7 +28,7 @@ def time_call(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Timing:
-    """Time `function(*args, **kwargs)` in this process. It takes the options of `compare_calls`."""
+    """Time `function(*args, **kwargs)` in this process, with the options of `compare_calls`."""
     return compare_calls({"function": function}, args, kwargs, **options)["function"]
 
 
@@ -49,11 +49,18 @@ def compare_calls(
     stream: StreamName | torch.Stream = "default",
     cuda_graph: bool = False,
 ) -> dict[str, Timing]:
-    """Time functions on the same arguments in interleaved rounds, each against the first.
+    """Time functions on the same arguments in interleaved rounds, and compare each with the first.
 
-    Calls rotate through `pool_size` copies of the tensors and arrays among the arguments, or
-    through `pool`, a list of tuples that stand for `args`. `device` is the one to wait for: by
-    default, where the arguments or a module's parameters are. What a function raises is raised.
+    The functions run in this process, with gradients and training mode as you set them, and any
+    exception that they raise is passed on. `threads`, `warmup`, `runs`, `max_seconds`, `sync`,
+    `stream` and `cuda_graph` are as in `latency`, and `stream` may be a `torch.cuda.Stream`.
+
+    Calls rotate through `pool_size` copies of the tensors and arrays among the arguments, so an
+    `out` buffer rotates too. With `pool_size=1` the arguments themselves are used. For different
+    inputs, give `pool=[(x1,), (x2,)]` instead of `args`.
+
+    `device` is the device to wait for. It defaults to where the arguments or a module's parameters
+    are. Once the process has used a GPU, a call that shows neither must name its device.
     """
     _require_callables(functions, args, pool)
     budget = Budget(warmup, runs, max_seconds)
@@ -87,7 +94,7 @@ def _device_of(functions: Mapping[str, Any], arguments: Sequence[Arguments]) -> 
     for leaf in tree_leaves([arguments, weights]):
         if isinstance(leaf, Tensor) and leaf.device.type in ("cuda", "mps"):
             return str(leaf.device) if leaf.is_cuda else "mps"
-    # A closure hides its tensors, and by the host's clock only their launches would be timed.
+    # A closure hides its tensors, and the host's clock would time only its GPU launches.
     if torch.cuda.is_initialized():
         raise InputError(
             "this process uses a GPU, and the arguments do not show whether the call does. "
@@ -102,7 +109,8 @@ def _copies(arguments: Arguments, wanted: int) -> list[Arguments]:
         return [arguments]
 
     def copied() -> Arguments:
-        # One that is given twice stays one: attention has a fast path for `query is key`.
+        # A tensor that is given twice stays one object: attention has a fast path for `query is
+        # key`.
         own = {id(leaf): _copy(leaf) for leaf in arrays}
         return tree_map(lambda leaf: own.get(id(leaf), leaf), arguments)
 
@@ -110,7 +118,7 @@ def _copies(arguments: Arguments, wanted: int) -> list[Arguments]:
 
 
 def _is_copied(leaf: Any) -> bool:
-    """A copy must cost what the original does, so a view with gaps stays as it is."""
+    """A copy must take as long to process as the original, so a view with gaps is not copied."""
     if isinstance(leaf, np.ndarray):
         return bool(leaf.flags.forc)
     if type(leaf) is not Tensor or leaf.layout != torch.strided or leaf.is_quantized:

@@ -16,18 +16,21 @@ Rounds = list[list[float]]  # seconds for each call, round by round
 Verdict = Literal["faster", "slower", "same"]
 
 _TRIMMED = 0.2  # of the rounds, at each end
-# Two copies of one model differ steadily, by where their memory happens to lie. Rounds cannot show
+# Two copies of one model differ steadily, depending on where their memory lies. Rounds cannot show
 # that, so the interval allows for it. benchmarks/timing_trust.py measures it.
 _BETWEEN_COPIES = 0.03
 _LEAST_DIFFERENCE = 0.05
 _WIDEST_SETTLED = 0.1
 _NOISY_SPREAD = 0.25  # interquartile range over median
-_NOISY_WAIT = 0.2  # of the time, without a core
+_NOISY_WAIT = 0.2  # the share of the time spent waiting for a core
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """The figures of one subject. Times are for one call."""
+    """The timing of one function or model, with the columns of a `timings` row.
+
+    Times are for one call. `samples_ms` has every timed call.
+    """
 
     device: str
     threads: int
@@ -43,7 +46,7 @@ class Timing:
     speedup_low: float | None = None
     speedup_high: float | None = None
     verdict: Verdict | None = None
-    # Against the first subject of all, where they are of several runtimes.
+    # The speed-up against the first subject of all. Set only if several runtimes were timed.
     common_reference: str | None = None
     common_speedup: float | None = None
     common_speedup_low: float | None = None
@@ -69,7 +72,8 @@ class Timing:
 def timings(
     rounds: Mapping[str, Rounds], facts: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Timing]:
-    """Of subjects that were timed side by side. `facts`: other fields, `core_wait`, `runtime`."""
+    """The Timings of subjects that were timed side by side. `facts` holds each subject's other
+    fields, with `core_wait` and `runtime`."""
     first, found = next(iter(rounds)), {}
     references = {facts[name].get("runtime"): name for name in reversed(list(rounds))}
     for name, own in rounds.items():
@@ -91,7 +95,7 @@ def timings(
 def speedup(reference: Rounds, candidate: Rounds) -> dict[str, Any]:
     """The ratio of medians, with a 95% interval from how that ratio varies between rounds.
 
-    Nothing where a call is too short for the clock.
+    The result is empty if a call is too short for the clock.
     """
     medians = _medians([reference[: len(candidate)], candidate])
     if not medians.all():
@@ -101,8 +105,8 @@ def speedup(reference: Rounds, candidate: Rounds) -> dict[str, Any]:
         return {"speedup": ratio}
     centre, margin = _trimmed_mean(np.log(medians[0] / medians[1]))
     margin = math.hypot(margin, _BETWEEN_COPIES)
-    # When the machine changes pace, the two medians can fall on either side of the change. So the
-    # interval is built around the paired rounds, and only stretched to take in their ratio.
+    # If the machine changes speed, the two medians can fall on either side of the change. So the
+    # interval is built around the paired rounds, and then widened to include the ratio.
     low, high = min(ratio, math.exp(centre - margin)), max(ratio, math.exp(centre + margin))
     is_slower = high < 1 and ratio < 1 - _LEAST_DIFFERENCE
     is_faster = low > 1 and 1 / ratio < 1 - _LEAST_DIFFERENCE
@@ -111,8 +115,9 @@ def speedup(reference: Rounds, candidate: Rounds) -> dict[str, Any]:
 
 
 def is_settled(subjects: Sequence[Rounds]) -> bool:
-    """Whether more rounds would tell little: each interval is as narrow as two copies allow, or
-    else within a tenth and far from 1. A lone subject's own time must be known within a tenth."""
+    """Whether more rounds would add little. Each interval must be as narrow as two copies of a
+    model allow, or else be within a tenth and far from 1. A single subject's time must be known
+    within a tenth."""
     medians = _medians(subjects)
     if not medians.all():
         return False
@@ -129,7 +134,8 @@ def _medians(subjects: Sequence[Rounds]) -> np.ndarray:
 
 
 def _trimmed_mean(values: np.ndarray) -> tuple[float, float]:
-    """With its 95% margin, after Tukey and McLaughlin: one disturbed round moves neither."""
+    """The trimmed mean and its 95% margin, after Tukey and McLaughlin. One bad round moves
+    neither."""
     count = len(values)
     cut = int(_TRIMMED * count)
     kept = np.sort(values)[cut : count - cut]
@@ -143,8 +149,10 @@ def _noise(fields: Mapping[str, Any], core_wait: float) -> str | None:
     spare_cores = max((psutil.cpu_count() or 1) - fields["threads"], 0)
     if others is not None and others >= spare_cores + 0.5:
         return f"other programs kept {others:.1f} core(s) busy during the timing"
-    if core_wait > _NOISY_WAIT:  # NaN where the system does not tell
+    if core_wait > _NOISY_WAIT:  # NaN if the system does not report it
         return f"the timing spent {core_wait:.0%} of its time waiting for a core"
     if median and spread > _NOISY_SPREAD * median:
-        return f"the middle half of the timings spans {spread / median:.0%} of the median"
+        return (
+            f"the timings vary widely: their middle half spans {spread / median:.0%} of the median"
+        )
     return None

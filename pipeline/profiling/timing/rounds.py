@@ -20,10 +20,10 @@ from pipeline.profiling.timing.timers import Subject
 POOL_BYTES = 512 * 2**20  # far more than any cache holds
 
 _ROUNDS = 20
-# Where calls are slow: the fewest, and those of a subject whose time is not quoted.
+# For slow calls: the fewest rounds, and the rounds of a subject whose time is not to be quoted.
 _FEWEST_ROUNDS, _ROUGH_ROUNDS = 6, 3
 _WARMUP_CALLS, _WARMUP_SECONDS = 5, 0.1
-_MOST_RUNS = 100_000  # under a time budget alone
+_MOST_RUNS = 100_000  # the limit when only a time budget is given
 _MOST_QUEUED = 1000  # calls between two waits for the device
 _LONG_TURN = 3  # calls
 _PAUSE_SECONDS, _MOST_PAUSES = 0.005, 40
@@ -42,8 +42,8 @@ def time_side_by_side(
     launch: Launch,
     announce: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Timing]:
-    """The first is the reference of the rest. `announce` gets a name as its turn begins, and
-    again now and then in a long one."""
+    """The first subject is the reference. `announce` is called with a subject's name when its turn
+    begins, and periodically during a long turn."""
     turns = {name: _Turns(name, subject, announce) for name, subject in subjects.items()}
     before = load_counters()
     runtimes = {it.facts.get("runtime") for it in subjects.values()}
@@ -54,7 +54,8 @@ def time_side_by_side(
 
 
 def load_counters() -> np.ndarray:
-    """Seconds: on the clock, of other programs' work, and of this thread's waits for a core."""
+    """Three counters in seconds: the clock, other programs' CPU time, and this thread's core
+    waits."""
     system = psutil.cpu_times()
     others = system.user + system.system + getattr(system, "nice", 0.0) - time.process_time()
     try:
@@ -65,8 +66,8 @@ def load_counters() -> np.ndarray:
 
 
 def load_since(before: np.ndarray) -> dict[str, Any]:
-    """The cores that others kept busy, and the share of the time spent waiting for one. A free
-    core is no proof against waiting: the process may be confined to a busy one."""
+    """The cores that other programs kept busy, and the share of the time spent waiting for a core.
+    A process can wait even while a core is free, if it is pinned to a busy one."""
     wall, others, waited = (load_counters() - before).tolist()
     if wall < _SHORTEST_LOAD_SECONDS:
         return {}
@@ -74,7 +75,8 @@ def load_since(before: np.ndarray) -> dict[str, Any]:
 
 
 class _Turns:
-    """It begins with the subject's first call, which is timed apart and by the host's clock."""
+    """One subject's turns. Its first call is made at once, and timed separately by the host's
+    clock."""
 
     def __init__(self, name: str, subject: Subject, announce: Callable[[str], None]) -> None:
         self._name, self._timer, self._announce = name, subject.timer, announce
@@ -86,14 +88,14 @@ class _Turns:
         self._calls = subject.prepare(subject.calls)
         count = len(self._calls)
         self._places = itertools.cycle([*range(1, count), 0])
-        # A result lives until its place comes round again, so the allocator cannot hand every
+        # Each result is kept until its input is used again, so that the allocator cannot give every
         # call the same block, still warm in the cache.
         self._results = [None] * count
         self.facts = subject.facts | {"first_call_ms": 1000 * self.pace, "pool_size": count}
         self.facts |= {"timer": self._timer.name, "sync": self._timer.sync}
 
     def take(self, runs: int, seconds: float = math.inf, drops_one: bool = False) -> list[float]:
-        """At least one call, and then as many as fit both limits."""
+        """Time at least one call, and then as many more as fit both limits."""
         samples: list[float] = []
         spent = unannounced = 0.0
         self._announce(self._name)
@@ -120,7 +122,7 @@ class _Turns:
 
 
 def _wait_for_idle_threads() -> None:
-    """A runtime's threads spin on after a call, on the cores that the next runtime needs."""
+    """A runtime's threads keep spinning after a call, on the cores that the next runtime needs."""
     for _ in range(_MOST_PAUSES):
         before = time.process_time()
         time.sleep(_PAUSE_SECONDS)
@@ -149,7 +151,7 @@ def _interleaved(
         share = len(range(number, runs, count))
         for name, subject in list(taking.items())[:: -1 if number % 2 else 1]:
             is_long = min(share, seconds / count / (subject.pace or 1e-9)) >= _LONG_TURN
-            # The other subjects have taken the caches.
+            # The other subjects have filled the caches, so the turn's first call is not kept.
             drops_one = len(taking) > 1 and budget.warmup != 0 and is_long
             if waits:
                 _wait_for_idle_threads()

@@ -27,14 +27,16 @@ class Budget:
 
 @dataclass(frozen=True)
 class Launch:
-    """Other devices ignore the options for CUDA, so that one config serves a sweep over devices."""
+    """How calls are launched. Other devices ignore the CUDA options, so one config fits all
+    devices."""
 
     threads: int
     device: str = "cpu"
     sync: Sync = "each"
     stream: Any = "default"  # a StreamName, or a torch.cuda.Stream
     cuda_graph: bool = False
-    compile_options: dict[str, Any] | None = None  # torch.compile's. None: not compiled
+    # The arguments of torch.compile. None: not compiled.
+    compile_options: dict[str, Any] | None = None
 
     @property
     def on_cuda(self) -> bool:

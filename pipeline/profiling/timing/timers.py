@@ -17,12 +17,13 @@ from pipeline.models import devices
 from pipeline.profiling.timing.settings import Launch, Sync
 
 Call = Callable[[], Any]
-_CALLS_BEFORE_CAPTURE = 3  # libraries choose kernels and take workspaces, which capture forbids
+_CALLS_BEFORE_CAPTURE = 3  # first calls choose kernels and allocate, which capture forbids
 _HIGH_PRIORITY = -1
 
 
 class Timer:
-    """The host's clock. `synchronize` waits for the device, where a call does not."""
+    """Times by the host's clock. `synchronize` waits for the device, if the call itself does
+    not."""
 
     name = "wall"
 
@@ -33,17 +34,18 @@ class Timer:
         self._synchronize, self._clock = synchronize, clock
 
     def active(self) -> AbstractContextManager[Any]:
-        """What must hold while its calls are made."""
+        """The context that timed calls must be made in."""
         return nullcontext()
 
     def time(self, call: Call, most: int) -> list[float]:
-        """The seconds of each call up to the next wait for the device: from one to `most`."""
+        """Time between one and `most` calls, up to the next wait for the device. Returns their
+        seconds."""
         return [self.on_host(call)]
 
     def on_host(self, call: Call) -> float:
         synchronize, clock = self._synchronize, self._clock
         if synchronize:
-            synchronize()  # work queued earlier is not this call's
+            synchronize()  # work that was queued earlier must not count
         start = clock()
         call()
         if synchronize:
@@ -55,14 +57,14 @@ class Timer:
 class Subject:
     calls: Sequence[Call]  # one for each input of a pool, made in rotation
     timer: Timer = field(default_factory=Timer)
-    # Once the first call is made, it gives the calls to go on with, such as a CUDA graph's replays.
+    # Runs after the first call, and returns the calls to time, such as a CUDA graph's replays.
     prepare: Callable[[Sequence[Call]], Sequence[Call]] = list
     facts: dict[str, Any] = field(default_factory=dict)  # fields of its Timing
-    is_rough: bool = False  # its time is not to be quoted, so a few slow calls will do
+    is_rough: bool = False  # its time is not to be quoted, so a few slow calls are enough
 
 
 def torch_subject(calls: Sequence[Call], launch: Launch) -> Subject:
-    """Calls that may return before their device is done."""
+    """A subject for torch calls, which may return before their device is done."""
     device = launch.device
     if not launch.on_cuda:
         return Subject(calls, Timer(devices.synchronizer(device) if device == "mps" else None))
@@ -100,7 +102,7 @@ class EventTimer(Timer):
             self._events.append(torch.cuda.Event(enable_timing=True))
             self._events[-1].record(self._stream)  # an event is only made when first recorded
         marks = self._events[: count + 1]
-        torch.cuda.synchronize(self._stream.device)  # work queued earlier is not this call's
+        torch.cuda.synchronize(self._stream.device)  # work that was queued earlier must not count
         marks[0].record(self._stream)
         for mark in marks[1:]:
             call()
@@ -124,12 +126,13 @@ def _replay(call: Call, stream: torch.cuda.Stream, pool: Any) -> Call:
     graph = torch.cuda.CUDAGraph()
     try:
         with torch.cuda.graph(graph, pool, stream):
-            held = call(), call  # the graph has only the addresses of the output and the inputs
+            # Keep the tensors alive, since the graph holds only their addresses.
+            held = call(), call
     except Exception as error:
         cause = describe(error.__context__ or error)  # ending a broken capture fails too
         raise InputError(
-            f"it cannot be captured as a CUDA graph, which allows no wait for the GPU such as "
-            f"`.item()`. Set `cuda_graph` to false. {cause}"
+            "the call cannot be captured as a CUDA graph, which forbids waiting for the GPU, as "
+            f"`.item()` does. Set `cuda_graph` to false. {cause}"
         ) from error
 
     def replay() -> Any:

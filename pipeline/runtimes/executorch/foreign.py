@@ -1,4 +1,4 @@
-"""A `.pte` program without its graph: all that is known of it is read from its bytes."""
+"""A `.pte` program without its source graph. Everything about it is read from its bytes."""
 
 from __future__ import annotations
 
@@ -34,10 +34,12 @@ class ForeignPte(PteFile):
         self._backend, self._content, self.why_no_layers = runtime, content, why_no_layers
         tensors = [plan.values[index].val for index in plan.inputs]
         if not all(hasattr(it, "sizes") for it in tensors):
-            raise InputError("it takes a number, a flag or None. Export it with tensors only")
+            raise InputError(
+                "it takes a number, a flag or None as an input. Export it with tensor inputs only"
+            )
         self.shapes = [tuple(it.sizes) for it in tensors]
         self.dim_orders = [tuple(it.dim_order) for it in tensors]
-        # It says whether an input has open axes, and not which.
+        # The program says whether an input has dynamic axes, but not which axes they are.
         names, self._paths = (_paths(it) for it in vars(plan.container_meta_type).values())
         names = [it[2:] if it.startswith("1.") else f"input {n}" for n, it in enumerate(names)]
         self.inputs = [
@@ -46,7 +48,8 @@ class ForeignPte(PteFile):
         ]
         held = [it.val for it in plan.values if hasattr(it.val, "sizes")]
         delegated = (it for it in operators.read(self).operators if it.partition is not None)
-        # An operator may have no kernel. XNNPACK aborts over some damage that the reading refuses.
+        # Loading finds operators without a kernel. It comes after reading the operators, which
+        # refuses some damage that would make XNNPACK abort the process.
         self._method.loaded()
         is_quantized = (
             any(operators.is_quantized(value) for it in delegated for value in it.inputs)
@@ -69,7 +72,8 @@ class ForeignPte(PteFile):
 
     @property
     def fixed_batch_size(self) -> int | None:
-        """One that is open is run a sample at a time, as ours are."""
+        """A program with a dynamic batch axis is run one sample at a time, like our own
+        programs."""
         return 1 if self._has_open_batch else next((it[0] for it in self.shapes if it), None)
 
     @property
@@ -77,7 +81,7 @@ class ForeignPte(PteFile):
         return True
 
     def named_after(self, others: Sequence[Model], batch: Batch) -> ForeignPte:
-        """An output without a name takes that of the reference's next one of its shape."""
+        """Give each unnamed output the name of the reference's next output with the same shape."""
         if not others or any(path.strip("0123456789.") for path in self._paths):
             return self
         theirs, own, named = others[0].run(batch), self.run(batch), copy.copy(self)
@@ -92,7 +96,8 @@ class ForeignPte(PteFile):
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         if taps or forced:
             raise InputError(self.why_no_layers)
-        flat = self._method(self.flat_inputs(batch))[-len(self._paths) :]  # after changed inputs
+        # Any mutated inputs come first.
+        flat = self._method(self.flat_inputs(batch))[-len(self._paths) :]
         outputs = zip(self._paths, flat, strict=True)
         return Trace({}, {path: it.contiguous() for path, it in outputs if isinstance(it, Tensor)})
 
@@ -114,12 +119,12 @@ class ForeignPte(PteFile):
 
 
 def _forward(program: Any) -> Any:
-    """The runtime may end the process over some of what is refused here."""
+    """The plan of the method `forward`. Some of what is refused here would crash the runtime."""
     plans = {it.name: it for it in program.execution_plan}
     if (plan := plans.get("forward")) is None:
         raise InputError(f"it has no method `forward`, only {', '.join(plans)}")
     if others := {it.id for it in plan.delegates} - {_BACKEND}:
-        raise InputError(f"it needs the backend {min(others)}, and only XNNPACK is run here")
+        raise InputError(f"it needs the backend {min(others)}, and quantscope runs only XNNPACK")
     notes = (getattr(it.val, "extra_tensor_info", None) for it in plan.values)
     if any(it and it.location for it in notes):
         raise InputError("its weights are in a .ptd file. Export it with its weights inside")
@@ -131,12 +136,13 @@ def _shape(tensor: Any) -> tuple[int | None, ...]:
 
 
 def _paths(tree: str) -> list[str]:
-    """Of a pytree's leaves. torch's own reader imports the modules that the text names."""
+    """The paths of a serialized pytree's leaves. torch's own reader is avoided, because it imports
+    the modules that the text names."""
 
     def below(spec: Any) -> Iterator[tuple[Any, ...]]:
         children, context = spec["children_spec"], spec["context"]
         keys = json.loads(context) if str(context).startswith("[") else None
-        keys = keys[0] if keys and isinstance(keys[0], list) else keys  # of a dataclass
+        keys = keys[0] if keys and isinstance(keys[0], list) else keys  # a dataclass nests its keys
         if spec["type"] is None:
             yield ()
         for key, child in zip(keys or range(len(children)), children, strict=True):

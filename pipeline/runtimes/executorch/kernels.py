@@ -1,4 +1,4 @@
-"""For each call of each layer: the kernel that does its main work, and why it is not integer."""
+"""Finds each layer's main kernel on ExecuTorch, and why it is not an integer kernel."""
 
 from __future__ import annotations
 
@@ -26,18 +26,19 @@ from pipeline.runtimes.readings import (
 _WORK = ("integer", "float")
 CAUSES = {
     "not_delegated": Cause(
-        "XNNPACK did not take the layer, and ExecuTorch's own kernel for it is a slow float one",
-        "deploy_device says why. Change the layer, or leave it float with a recipe override.",
+        "XNNPACK did not take the layer, so it runs on ExecuTorch's slow portable float kernel",
+        "The `deploy_device` analysis gives XNNPACK's reason. Change the layer, or leave it in "
+        "float with a recipe override.",
     ),
     "float_input": Cause(
         "the weights are quantized but the input is not",
-        "This saves space and no time. For speed, quantize the activations too.",
+        "This saves space but not time. For speed, quantize the activations too.",
     ),
 }
 
 
 def kernels(model: PteFile) -> Kernels:
-    """XNNPACK tells its kernels only after a run."""
+    """XNNPACK reports its kernels only after a run, so this runs the program once."""
     program, method = operators.read(model), library.Method(model.program, profiles=True)
     method(model.ones())
     ((_, run),) = recorded(method, program)
@@ -75,7 +76,8 @@ def _node(position: int, kernel: Kernel) -> NodeKernel:
 
 
 def _with_rounded_weights(model: PteFile) -> Iterator[Key]:
-    """The program stores them as floats where the layer computes on floats."""
+    """The layers whose weights the source graph quantizes. The program stores those weights as
+    floats if the layer computes in float."""
     for node in graph.module.graph.nodes if (graph := model.source_graph()) else ():
         is_rounded = nodes.op_kind(node) in WEIGHTED and nodes.is_dequantize(node.args[1])
         if is_rounded and (layer_id := layer_id_of(node)):
@@ -83,7 +85,7 @@ def _with_rounded_weights(model: PteFile) -> Iterator[Key]:
 
 
 def _stored(value: Value) -> Value:
-    """The stored tensor that this one is converted or moved from, or else the last on that way."""
+    """Follow conversions and reshapes back to the stored tensor, or as far as they lead."""
     writer = value.writer
     passes_on = isinstance(writer, Node) and writer.role in ("conversion", "other")
     return _stored(writer.inputs[0]) if writer and passes_on and writer.inputs else value
@@ -101,7 +103,8 @@ def _layer(
         """A layer counts as integer only if none of its quantized products falls back."""
         node, role = kernel.sources[0], kernel.role
         falls_back = role == "float" and _is_quantized_product(node)
-        table = node.inputs[0].stored_bytes if node.op == "Gather" else 0  # and not its scales
+        # Picks the lookup of the table over that of its scales.
+        table = node.inputs[0].stored_bytes if node.op == "Gather" else 0
         return is_heavy(node.op), falls_back, table, *(role == it for it in (*_WORK, "other"))
 
     main = max(own, key=importance)
@@ -141,14 +144,17 @@ def _why_float(
     if model.provenance.precision == "float":
         return "the model is float", None
     if node.op == "Gather" and any(len(it.shape) > 1 for it in stored):
-        return "its table is not quantized", "left_float"
+        return "the embedding table is not quantized", "left_float"
     if kernel.role != "float":
-        return "it only moves, picks or converts values, or works on indices and masks", None
+        return (
+            "the layer only moves, selects or converts values, or works on indices and masks",
+            None,
+        )
     if key.call in model.provenance.float_layers.get(key.layer, ()):
-        return "the recipe leaves it float", "left_float"
+        return "the recipe leaves this layer in float", "left_float"
     if key in rounded:
         return (
-            "it computes on floats, from rounded weights that it stores as floats",
+            "the layer computes in float, and its quantized weights are stored as floats",
             "float_arithmetic",
         )
     if is_heavy(node.op) and stored:
@@ -156,4 +162,4 @@ def _why_float(
     has_integer_form = node.op in (*model.support.operators, "MaxPool", "ReduceMean")
     if has_integer_form and node.partition is not None:
         return "an input or its output is not quantized", "not_rounded"
-    return "ExecuTorch gives it no integer kernel", "no_integer_form"
+    return "ExecuTorch has no integer kernel for this layer", "no_integer_form"

@@ -21,7 +21,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError, describe
 from pipeline.models.runtime_names import require_installed
 
-# The second has the quantized kernels outside XNNPACK.
+# The second module has the quantized kernels that run outside XNNPACK.
 MODULES = ("executorch.extension.pybindings.portable_lib", "executorch.kernels.quantized")
 _IS_FIRST_USER = MODULES[0] not in sys.modules
 _STDERR = 2
@@ -30,7 +30,8 @@ _loaded: WeakSet[Method] = WeakSet()
 
 @contextmanager
 def refusing(action: str) -> Iterator[None]:
-    """Its errors hold only a number. The cause goes to the process's stderr, among much else."""
+    """Turn ExecuTorch's errors into an InputError. They hold only a number, so the cause is taken
+    from what the library writes to stderr."""
     sys.stderr.flush()
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level  # some of its modules set up logging
@@ -43,7 +44,7 @@ def refusing(action: str) -> Iterator[None]:
         except Exception as error:
             log.seek(0)
             lines = (log.read().decode(errors="replace") + text.getvalue()).splitlines()
-            said = " ".join(lines[:2])  # what follows is the way back up
+            said = " ".join(lines[:2])  # the later lines only trace the error back up the calls
             message = f"ExecuTorch cannot {action}: {describe(error)} {said}"
             raise InputError(message.strip()) from error
         finally:
@@ -61,7 +62,7 @@ def bindings() -> Any:
     with refusing("start"):
         module, _ = map(importlib.import_module, MODULES)
         module._threadpool_get_thread_count()
-        if _IS_FIRST_USER:  # else the user's own methods may point to the pool
+        if _IS_FIRST_USER:  # otherwise the user's own methods may still use the thread pool
             module._unsafe_reset_threadpool(torch.get_num_threads())
     return module
 
@@ -73,13 +74,14 @@ def unload_all() -> None:
 
 def use_threads(threads: int | None) -> None:
     if threads not in (None, bindings()._threadpool_get_thread_count()):
-        unload_all()  # they point to the pool that is about to end
+        unload_all()  # loaded methods point to the thread pool that is about to be replaced
         with refusing("set its threads"):
             bindings()._unsafe_reset_threadpool(threads)
 
 
 def read_program(content: bytes) -> Any:
-    """As the dataclasses of `executorch.exir.schema`, with the delegates' data inline."""
+    """Parse a program into the dataclasses of `executorch.exir.schema`, with delegate data
+    inline."""
     bindings()
     from executorch.exir._serialize._program import deserialize_pte_binary
 
@@ -88,12 +90,12 @@ def read_program(content: bytes) -> Any:
     try:
         return deserialize_pte_binary(content).program
     except Exception as error:
-        raise InputError(f"it is cut short or damaged: {describe(error)}") from error
+        raise InputError(f"it is truncated or damaged: {describe(error)}") from error
 
 
 class Method:
-    """A program's `forward`. It is loaded when it is first needed. Without `threads` it takes the
-    process's one pool as it is."""
+    """A program's `forward`, loaded on first use. Without `threads`, it uses the process's thread
+    pool at its current size."""
 
     def __init__(self, content: bytes, threads: int | None = None, profiles: bool = False) -> None:
         self._content, self._threads, self._profiles = content, threads, profiles
@@ -101,7 +103,7 @@ class Method:
         self._method: Any = None
 
     def loaded(self) -> Any:
-        """Do not keep it: it points to the thread pool, which the next load may replace."""
+        """The loaded method. Do not keep it, since the next load may replace its thread pool."""
         library = bindings()
         use_threads(self._threads)
         if self._method is None:
@@ -115,15 +117,15 @@ class Method:
         self._method = self.program = None
 
     def run(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """The bare call, to be timed. The next one overwrites its outputs."""
+        """The bare call, for timing. The next call overwrites its outputs."""
         return (self._method or self.loaded())(inputs, False)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """The inputs must be laid out as the program's are, as `flat_inputs` gives them."""
+        """The inputs must have the program's memory layout, which `flat_inputs` gives them."""
         method = self.loaded()
         try:
             with refusing("run the batch"):
                 return list(method(list(inputs)))
         except InputError:
-            self.unload()  # it has stopped half way
+            self.unload()  # the method stopped half way, so it cannot be reused
             raise

@@ -1,4 +1,4 @@
-"""Lowers a torch graph to an ExecuTorch program, with all that XNNPACK takes delegated to it."""
+"""Lowers a torch graph to an ExecuTorch program, and delegates all that it can to XNNPACK."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pipeline.runtimes.executorch import library
 from pipeline.runtimes.executorch.notes import Notes
 from pipeline.runtimes.executorch.patterns import as_views, for_xnnpack
 
-Shapes = Sequence[tuple[int, ...]]  # the largest that each input may have
+Shapes = Sequence[tuple[int, ...]]  # the largest shape that each input may have
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def lower(module: GraphModule, shapes: Shapes) -> Lowered:
 
 
 def examples(module: GraphModule, shapes: Shapes) -> dict[Tensor, list[int]]:
-    """Ones for each input, with its open axes but the batch. Those have the lengths that the graph
-    was exported with, since a bound may be more than a model has positions for."""
+    """A tensor of ones for each input, with its dynamic axes other than the batch. These axes keep
+    the lengths of the export, since their upper bound may exceed the model's positions."""
     found = {}
     for (given, axes), largest in zip(examples_of(module).items(), shapes, strict=True):
         lengths = (*largest[:1], *map(min, given.shape[1:], largest[1:]))
@@ -54,8 +54,8 @@ def examples(module: GraphModule, shapes: Shapes) -> dict[Tensor, list[int]]:
 
 
 def exported(module: GraphModule, shapes: Shapes) -> ExportedProgram:
-    """The batch is fixed, since XNNPACK takes no reshape or slice with an open length. Memory is
-    planned ahead, so any other open axis needs a bound."""
+    """Export with a fixed batch size, since XNNPACK takes no reshape or slice of a dynamic length.
+    Memory is planned in advance, so every other dynamic axis needs an upper bound."""
     given, open_axes = examples(module, shapes), ShapesCollection()
     for (tensor, axes), largest in zip(given.items(), shapes, strict=True):
         open_axes[tensor] = {axis: Dim.AUTO(max=largest[axis]) for axis in axes}

@@ -17,11 +17,11 @@ from pipeline.runtimes.readings import LayerUsage, Usage, Value, is_heavy
 
 
 def memory(model: PteFile, batch: Batch, threads: int) -> Usage:
-    """The plan leaves out all that is inside a delegate. XNNPACK packs its weights when it is
-    loaded, and takes its workspace in the first run. It keeps both."""
+    """The memory plan leaves out everything inside a delegate, so that is measured on the heap.
+    XNNPACK packs its weights at load and allocates its workspace in the first run."""
     program, inputs = operators.read(model), model.flat_inputs(batch)
     method = library.Method(model.program, threads)
-    method(inputs)  # which sets up what the process needs only once
+    method(inputs)  # a first run sets up what the process needs only once
     library.unload_all()  # delegates share their workspace
     loaded, ran = heap_rise(method.loaded), heap_rise(lambda: method.run(inputs))
     library.unload_all()
@@ -47,7 +47,7 @@ def layer_memory(model: PteFile, batch: Batch, threads: int) -> list[LayerUsage]
     for node in (it for it in program.operators if it.members):
         key, scope = node.members[-1].key, Scope.of(node.members)
         row = rows.setdefault(key, LayerUsage(*key, list(scope.covers), scope.op))
-        row.reason = "only XNNPACK knows what is live inside a delegate"
+        row.reason = "XNNPACK does not report which tensors are live inside a delegate"
         row.weight_bytes += sum(it.stored_bytes for it in set(node.inputs) - seen)
         seen.update(node.inputs)
         if is_largest and node.role != "conversion":

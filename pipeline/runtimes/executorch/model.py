@@ -35,17 +35,18 @@ if TYPE_CHECKING:
     from pipeline.runtimes.base import Runtime
 
 GRAPH_SUFFIX = ".graph"  # a .pt2, named so that it is not taken for the model
-_PROGRAM_ENTRY = "quantscope.program.json"  # in that file: the program's hash and notes
+# An entry of that file, with the program's hash and notes.
+_PROGRAM_ENTRY = "quantscope.program.json"
 
 
 class PteFile(ExportedModel):
-    """What needs only the program."""
+    """The part of a `.pte` model that needs only the program, and not its source graph."""
 
     form = "pte"
 
     _backend: Runtime
     shapes: Shapes
-    dim_orders: Sequence[tuple[int, ...]]  # of each input: its axes as they lie in memory
+    dim_orders: Sequence[tuple[int, ...]]  # for each input, the order of its axes in memory
 
     @property
     @abstractmethod
@@ -64,16 +65,17 @@ class PteFile(ExportedModel):
         return changed
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
-        """ExecuTorch takes a tensor in another layout, and reads it as if it were in its own."""
+        """Copy the inputs to the program's layout. ExecuTorch would misread any other layout
+        silently."""
         tensors, given = [], super().flat_inputs(batch)
         for spec, it, largest, order in zip(
             self.inputs, given, self.shapes, self.dim_orders, strict=True
         ):
             if any(n > most for n, most in zip(it.shape, largest, strict=True)):
                 raise InputError(
-                    f"the program's memory is planned for '{spec.name}' up to {list(largest)}, and "
-                    f"here it is {list(it.shape)}. Cut the data to that, or make the program again "
-                    "with a greater runtime.max_length."
+                    f"the program's memory is planned for '{spec.name}' up to the shape "
+                    f"{list(largest)}, but this batch has {list(it.shape)}. Shorten the data, or "
+                    "make the program again with a larger runtime.max_length."
                 )
             tensors.append(torch.empty_permuted(it.shape, order, dtype=it.dtype).copy_(it))
         return tensors
@@ -101,7 +103,7 @@ class PteFile(ExportedModel):
             self._method.unload()
 
     def save(self, folder: Path | str) -> Path:
-        """Into a folder, or as the file that a path ending in .pte names."""
+        """Save into a folder, or to a path that ends in `.pte`."""
         path, program = self._file_to_save(folder, ".pte"), self.program
         path.write_bytes(program)
         return path
@@ -122,11 +124,11 @@ class PteModel(PteFile):
         checks: Sequence[Data] = (),
         lowered: Lowered | None = None,
     ) -> None:
-        """It is lowered when that is first needed, which takes long, and is then held against the
-        graph on each of the `checks`."""
+        """Lowering is slow, so it happens on first use. The program is then compared with the graph
+        on each of the `checks`."""
         self._backend, self.graph, self.shapes, self._checks = runtime, graph, shapes, checks
-        self._lowered = [lowered] if lowered else []  # its copies share this
-        self._tapper = Tapper(graph, shapes)  # and this
+        self._lowered = [lowered] if lowered else []  # a list, so that copies of the model share it
+        self._tapper = Tapper(graph, shapes)  # copies share this too
         self.provenance, self.name_map = graph.provenance, graph.name_map
         self.dim_orders = [tuple(range(len(largest))) for largest in shapes]
         self.inputs = [
@@ -143,7 +145,8 @@ class PteModel(PteFile):
         return self._lowered[0]
 
     def _require_as_graph(self, made: PteModel) -> None:
-        """A quantized one may differ as much as the graph does from one with float activations."""
+        """Refuse a program whose outputs differ from the graph's. A quantized program may differ by
+        as much as quantizing the activations changes the graph."""
 
         @cache
         def unrounded() -> GraphModel:
@@ -164,7 +167,7 @@ class PteModel(PteFile):
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
         if self.fixed_batch_size not in (None, len(batch)):
             raise InputError(
-                f"the program was made for batches of {self.fixed_batch_size} only. Make one for "
+                f"the program was made only for batches of {self.fixed_batch_size}. Make one for "
                 f"this size with runtime.batch_size={len(batch)}."
             )
         return super().flat_inputs(batch)
@@ -175,7 +178,7 @@ class PteModel(PteFile):
     def with_graph(self, graph: GraphModel, data: Data | None = None) -> PteModel:
         same = graph is self.graph
         changed = copy.copy(self) if same else PteModel(self.backend, graph, self.shapes)
-        changed._checks = self._checks if data is None else extremes(data)
+        changed._checks = self._checks if data is None else smallest_and_largest_first(data)
         return changed
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
@@ -207,7 +210,8 @@ class PteModel(PteFile):
         return self.graph.has_half_weights
 
     def content(self) -> Any:
-        """Graphs that differ in their names alone give one program."""
+        """Includes the layer names, since graphs that differ only in names give the same
+        program."""
         members = self.graph.layer_graph(Batch(())).members()
         return super().content(), [it.layer for it in members]
 
@@ -221,7 +225,7 @@ class PteModel(PteFile):
 
 
 def as_saved(content: bytes, graph_file: Path) -> Lowered | None:
-    """None unless that file was saved with this very program."""
+    """The program with its saved notes, or None if the graph file belongs to another program."""
     try:
         with zipfile.ZipFile(graph_file) as archive:
             (entry,) = (it for it in archive.namelist() if it.endswith(_PROGRAM_ENTRY))
@@ -232,8 +236,9 @@ def as_saved(content: bytes, graph_file: Path) -> Lowered | None:
     return Lowered(content, facts["notes"]) if is_its_own else None
 
 
-def extremes(data: Data) -> list[Data]:
-    """Where the samples differ in shape, from the smallest up and from the largest down."""
+def smallest_and_largest_first(data: Data) -> list[Data]:
+    """The data sorted by size in both directions, so that checks see the smallest and the largest
+    samples first. Data of one shape is returned as it is."""
     if not any(data.varying_axes):
         return [data]
     by_size = sorted(data.indices, key=lambda index: data.source.shapes(index)[0].numel())

@@ -1,4 +1,4 @@
-"""What only a lowering knows: each operator's layer, and why XNNPACK's partitioner refused one."""
+"""Records what is known only during lowering: each operator's layer, and why XNNPACK refused it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from pipeline.models.layer_ids import LayerId, layer_id_of
 
 NO_OPERATOR = "XNNPACK has no operator for {}"
 VIEW = "executorch_prim::et_view"
-_HANDLE = "debug_handle"  # the one mark of a node that a delegate's graph keeps
+_HANDLE = "debug_handle"  # the only node metadata that a delegate's graph keeps
 
 
 def known_operators() -> set[str]:
-    """Such as `add.Tensor`."""
+    """The operators that XNNPACK's partitioner knows, such as `add.Tensor`."""
     from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 
     return {config.target_name for config in ALL_PARTITIONER_CONFIGS}
@@ -27,9 +27,9 @@ def known_operators() -> set[str]:
 class Notes(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._layers: dict[str, str] = {}  # both by debug handle
+        self._layers: dict[str, str] = {}  # this and `_reasons` are keyed by debug handle
         self._reasons: dict[str, str] = {}
-        self._decomposed: dict[str, str] = {}  # the refusals before that, by the exported node
+        self._decomposed: dict[str, str] = {}  # refusals before decomposition, by exported node
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -50,7 +50,8 @@ class Notes(logging.Handler):
             self._reasons[str(node.meta.get(_HANDLE))] = self._decomposed[_origin(node)] = reason
 
     def number(self, module: GraphModule) -> PassResult:
-        """The last edge pass. ExecuTorch gives the parts of a decomposed operator one handle."""
+        """The last edge pass. It gives each node its own debug handle, since ExecuTorch lets the
+        parts of a decomposed operator share one."""
         known, self._reasons = known_operators(), {}
         for handle, node in enumerate(module.graph.nodes, 1):
             if node.op == "call_function":
@@ -63,10 +64,10 @@ class Notes(logging.Handler):
         return PassResult(module, True)
 
     def of(self, program: Any) -> dict[str, Any]:
-        """As JSON, for the finished program. `handles` has one for each instruction, and a
-        list for a delegate."""
+        """The notes on the finished program, as JSON. `handles` has one handle for each
+        instruction, and a list of handles for each delegate."""
         handles = {str(at): own for at, own in program.debug_handle_map["forward"].items()}
-        # A view has an instruction only where an axis is open, and that map leaves it out.
+        # A view has an instruction only if an axis is dynamic, and the handle map leaves it out.
         plan, graph = program.executorch_program.execution_plan[0], program.exported_program().graph
         calls = [getattr(it.instr_args, "op_index", None) for it in plan.chains[0].instructions]
         at = [n for n, it in enumerate(calls) if it is not None and plan.operators[it].name == VIEW]

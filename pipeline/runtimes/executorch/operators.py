@@ -23,7 +23,7 @@ from pipeline.runtimes.executorch.model import PteFile, PteModel
 from pipeline.runtimes.executorch.notes import NO_OPERATOR, VIEW, known_operators
 from pipeline.runtimes.readings import Operator, Partitioned, Value
 
-# By ONNX's name: those of XNNPACK's nodes, of its kernels and of ATen, as `op_of` reduces them.
+# For each ONNX operator, its names in XNNPACK and ATen after `op_of` has simplified them.
 _SPELLINGS = {
     "Conv": "conv depthwiseconv convolution",
     "ConvTranspose": "convtranspose deconvolution",
@@ -68,7 +68,8 @@ class Program(Partitioned):
     planned_bytes: int = 0
 
     def holds_shapes_of(self, inputs: Sequence[Any]) -> bool:
-        """Where an axis is open, it holds only the largest."""
+        """Whether the inputs have the stored shapes. A dynamic axis is stored at its largest
+        length."""
         return [tuple(it.shape) for it in inputs] == [it.shape for it in self.inputs]
 
 
@@ -78,7 +79,7 @@ def op_of(name: str) -> str:
 
 
 def as_json(schema: str, buffers: Sequence[bytes], *flags: str) -> list[Any]:
-    """ExecuTorch reads flatbuffers with a schema, of those that it ships, only through `flatc`."""
+    """Decode flatbuffers by one of ExecuTorch's schemas. It can do that only through `flatc`."""
     from executorch.exir._serialize._flatbuffer import _run_flatc
 
     with scratch.folder() as folder, library.refusing("read its own data"):
@@ -89,14 +90,14 @@ def as_json(schema: str, buffers: Sequence[bytes], *flags: str) -> list[Any]:
         try:
             _run_flatc([*options, str(files("executorch") / schema), "--", *map(str, paths)])
         except CalledProcessError as error:
-            raise InputError("it is damaged.") from error
+            raise InputError("the program is damaged.") from error
         texts = (path.with_suffix(".json").read_text() for path in paths)
         return [json.loads(re.sub(r": -?(inf|nan)\b", ": null", text)) for text in texts]
 
 
 def read(model: PteFile) -> Program:
-    """A conversion goes with the layer that it serves. An operator whose layer is not known is a
-    layer of its own, such as `Conv2d#3`."""
+    """Read the operators, and assign each conversion to the layer that it serves. An operator whose
+    layer is unknown becomes a layer of its own, such as `Conv2d#3`."""
     notes = model.lowered.notes if isinstance(model, PteModel) else {}
     program = _Reader(library.read_program(model.program), notes).program
     counts: Counter[str] = Counter()
@@ -143,7 +144,7 @@ class _Reader:
         self._notes = notes
         self._nodes: list[Node] = []
         self._values: dict[int, Value] = {}
-        self._at: dict[str, Value] = {}  # by its place in the planned buffers
+        self._at: dict[str, Value] = {}  # keyed by location in the planned buffers
         inputs = [value for index in plan.inputs for value in self._tensors(index, is_new=True)]
         data = [program.backend_delegate_data[it.processed.index].data for it in plan.delegates]
         heads = [XNNHeader.from_bytes(it[: XNNHeader.EXPECTED_LENGTH]) for it in data]
@@ -182,7 +183,7 @@ class _Reader:
         return [self._values.setdefault(index, value)]
 
     def _kernel(self, at: int, name: str, args: Sequence[int]) -> None:
-        """The last argument is what it returns. That is its `out` arguments, which come before."""
+        """The last argument is the kernel's result, which repeats the `out` arguments before it."""
         written = getattr(self._plan.values[args[-1]].val, "items", [args[-1]])
         given = [it for it in args if it not in (*written, args[-1])] or args[:1]
         inputs = [value for index in given for value in self._tensors(index)]
@@ -207,7 +208,7 @@ class _Reader:
                 stored = graph["constant_data"][own["constant_buffer_idx"]]["size"]
                 value = Value("", tuple(own["dims"]), dtype, stored)
             values[own["id_out"]] = value
-        # A BatchNorm on its own becomes a conv, which is the only kind of conv to lose its handle.
+        # A standalone BatchNorm becomes a conv, and only such convs lose their debug handle.
         given = self._notes.get("handles", {}).get(str(at), ())
         norms = {
             own: n for n in given if (own := self._members(n)) and own[0].kind is Kind.BATCH_NORM
@@ -224,7 +225,7 @@ class _Reader:
             node = Node(name, op_of(name), list(ends.values()), outputs, partition, instruction=at)
             node.clamps = any(it is not None for it in item.get("output_min_max", {}).values())
             shapes = [it.shape for it in node.inputs]
-            if "kernel_height" in own:  # its weights are laid out otherwise
+            if "kernel_height" in own:  # XNNPACK stores a conv's weights in another layout
                 side = "group_input_channels" if node.op == "Conv" else "group_output_channels"
                 shapes[1] = (1, own[side], own["kernel_height"], own["kernel_width"])
             self._add(node, item["debug_handle"], shapes)

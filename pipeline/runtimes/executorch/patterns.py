@@ -1,4 +1,4 @@
-"""Rewrites a PT2E graph into the patterns that XNNPACK's partitioner takes. No value changes."""
+"""Rewrites a PT2E graph into patterns that XNNPACK's partitioner takes, without changing values."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _aten = torch.ops.aten
 _OFFSET = 128
 _ARITHMETIC = (_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor)
 _FUSED = ("relu", "relu6", "hardtanh")
-_PICKS = ("cat", "concat", "concatenate", "max_pool2d")  # each value is one of its inputs'
+_PICKS = ("cat", "concat", "concatenate", "max_pool2d")  # these only select input values
 _RESHAPES = ("view_copy", "squeeze_copy", "unsqueeze_copy", "expand_copy")
 
 
 def for_xnnpack(module: GraphModule) -> GraphModule:
-    """A node may get a Python function as its target, which export then traces under its name."""
+    """Some nodes get a Python function as their target, which export then traces into operators."""
     module = copy.deepcopy(module)
     for stored in (*module.parameters(), *module.buffers()):
         stored.data = stored.data.contiguous()  # XNNPACK's passes fail on channels-last weights
@@ -56,13 +56,14 @@ def for_xnnpack(module: GraphModule) -> GraphModule:
         elif node.target is _aten.embedding.default:
             _look_up_integers(node)
         elif node.target in _ARITHMETIC and type(node.args[1]) is int and _gives_floats(node):
-            node.update_arg(1, float(node.args[1]))  # else it is cast in each run, outside XNNPACK
+            # An int would be cast on every run, outside XNNPACK.
+            node.update_arg(1, float(node.args[1]))
     return nodes.tidy(module)
 
 
 def as_views(module: GraphModule) -> PassResult:
-    """An edge pass. XNNPACK takes a reshape only as a view whose shape is all numbers, of which
-    one may be -1. Any other would split the delegate."""
+    """An edge pass that rewrites reshapes as views. XNNPACK takes only a view with a constant
+    shape, in which one length may be -1. Any other reshape would split the delegate."""
     from executorch.exir.dialects._ops import ops
 
     for node in list(module.graph.nodes):
@@ -89,7 +90,8 @@ def _gives_floats(node: Node) -> bool:
 
 
 def _is_worked_out_ahead(constant: Node) -> bool:
-    """XNNPACK takes a layer only with stored weights, and not with a slice or a product of them."""
+    """Whether to precompute this constant. XNNPACK takes a layer only if its weights are stored,
+    and not sliced or multiplied at run time."""
     if nodes.is_dequantize(constant):
         return not all(_takes_integers(constant, user) for user in constant.users)
     is_computed = constant.op == "call_function"
@@ -97,7 +99,7 @@ def _is_worked_out_ahead(constant: Node) -> bool:
 
 
 def _takes_integers(stored: Node, user: Node) -> bool:
-    """Only the weights of integer kernels stay rounded. XNNPACK rounds a bias itself."""
+    """Only the weights of integer kernels stay quantized. XNNPACK quantizes a bias itself."""
     if nodes.op_name(user) == "embedding":
         return True
     given = user.all_input_nodes[0]
@@ -106,7 +108,7 @@ def _takes_integers(stored: Node, user: Node) -> bool:
     after = nodes.readers(user)
     if len(after) == 1 and nodes.op_name(after[0]) in _FUSED:
         after = nodes.readers(after[0])
-    if nodes.scale_at(given) is None:  # only a dynamic kernel gives floats
+    if nodes.scale_at(given) is None:  # only a dynamic kernel writes floats
         return user.args[1] is stored and nodes.op_name(stored) == "dequantize_per_channel"
     return user.args[1] is stored and len(after) == 1 and nodes.is_quantize(after[0])
 
@@ -116,7 +118,7 @@ def _is_rounding(node: Node) -> bool:
 
 
 def _make_signed(node: Node) -> None:
-    """The same levels, 128 lower. A zero point that is found in each run follows by itself."""
+    """Change uint8 to int8 by subtracting 128. A dynamic zero point adjusts by itself."""
     args = list(node.args)
     is_choice = nodes.op_name(node) == "choose_qparams"
     for at in (1, 2) if is_choice else (2, 3, 4):
@@ -126,7 +128,7 @@ def _make_signed(node: Node) -> None:
 
 
 def _join_hardswish(product: Node) -> None:
-    """XNNPACK has a kernel for the whole, and none for the gate."""
+    """Rewrite x × hardsigmoid(x) as hardswish, for which XNNPACK has a kernel."""
     x, gate = product.args
     if isinstance(x, Node) and isinstance(gate, Node) and gate.target is _aten.hardsigmoid.default:
         given = gate.all_input_nodes[0]
@@ -137,7 +139,8 @@ def _join_hardswish(product: Node) -> None:
 
 
 def _round_inputs_as_output(node: Node) -> None:
-    """XNNPACK moves integers only between tensors of one scale and zero point."""
+    """Requantize the inputs as the output, since XNNPACK moves integers only between tensors that
+    share a scale and zero point."""
     after, ops = nodes.readers(node), torch.ops.quantized_decomposed
     if len(after) != 1 or not nodes.is_quantize(after[0]) or after[0].all_input_nodes != [node]:
         return
@@ -152,7 +155,8 @@ def _round_inputs_as_output(node: Node) -> None:
 
 
 def _select(x: Tensor, axis: int, index: int) -> Tensor:
-    is_fixed = not any(map(is_dynamic, x.shape))  # XNNPACK has a slice for these, and no select
+    # XNNPACK has a slice for fixed shapes, but no select.
+    is_fixed = not any(map(is_dynamic, x.shape))
     return x.narrow(axis, index, 1).squeeze(axis) if is_fixed else x.select(axis, index)
 
 
@@ -161,8 +165,8 @@ def _hardsigmoid(x: Tensor) -> Tensor:
 
 
 def _spell_out_attention(node: Node, masks: Callable[[Node], Node]) -> None:
-    """torch's own decomposition searches all the scores for rows that are masked whole, on slow
-    kernels. The mask tells that, once for all the layers that share it."""
+    """Write attention out as products and a softmax. torch's own decomposition searches all scores
+    for fully masked rows, on slow kernels. Here the mask is searched once for all layers."""
     given = nodes.arguments(node)
     tensors = [given[key] for key in ("query", "key", "value")]
     if not (given.get("is_causal") or given.get("enable_gqa")) and _gives_floats(node):
@@ -172,7 +176,7 @@ def _spell_out_attention(node: Node, masks: Callable[[Node], Node]) -> None:
 
 
 def _additive_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """What is added to the scores, and a factor that is 0 for a row that is masked whole."""
+    """The values to add to the scores, and a factor that is 0 for each fully masked row."""
     lowest, is_bool = torch.finfo(torch.float32).min, mask.dtype is torch.bool
     while mask.ndim > 2 and statically_known_true(mask.shape[0] == 1):
         mask = mask[0]
@@ -191,7 +195,7 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     heads, is_plain = query.shape[:-2], mask is None or mask[0].ndim < 3
     if heads and is_plain and heads == key.shape[:-2] == value.shape[:-2]:
-        # Else the scores are reshaped, which XNNPACK cannot do with two open lengths.
+        # Otherwise the scores are reshaped, which XNNPACK cannot do with two dynamic lengths.
         query, key, value = (it.flatten(0, -3) for it in (query, key, value))
     else:
         heads = torch.broadcast_shapes(heads, key.shape[:-2], value.shape[:-2])
@@ -201,7 +205,8 @@ def _attention(
 
 
 def _look_up_integers(node: Node) -> None:
-    """Else the whole table would be dequantized in each run."""
+    """Look up integer rows before dequantizing, so that a run does not dequantize the whole
+    table."""
     if nodes.is_dequantize(table := node.all_input_nodes[0]):
         given = nodes.arguments(table)
         if given.get("axis", 0) == 0:

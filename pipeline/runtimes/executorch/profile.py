@@ -21,13 +21,14 @@ from pipeline.runtimes.executorch.model import PteFile
 from pipeline.runtimes.executorch.operators import Node, Program, op_of
 from pipeline.runtimes.readings import is_heavy
 
-# XNNPACK makes one of the float operators between two conversions, and has no name for it.
+# XNNPACK turns float operators between two conversions into a lookup table, which it leaves
+# unnamed.
 TABLE, _UNNAMED = "Lookup Table", "Invalid Unary Op"
-# It may turn one into another of the same family: a 1×1 conv into a linear, x × x into a square.
+# XNNPACK may swap operators within a family: a 1×1 conv for a linear, or x × x for a square.
 _FAMILIES = {"Div": "Mul", "Square": "Mul", "Sub": "Add", "Concat": "Identity"}
 _PRODUCT = "product"
-UNPAIRED = "XNNPACK names no layers, and the order of its kernels here leaves a doubt"
-_BOUNDS = "the program holds only the largest shapes that it takes, and this batch is smaller"
+UNPAIRED = "XNNPACK does not name layers, and its kernels could not all be matched to them by order"
+_BOUNDS = "the program records only its largest shapes, and this batch is smaller"
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Kernel:
     start_ns: int
     ns: int
     role: Role = "other"
-    sources: Sequence[Node] = ()  # none where that is not certain
+    sources: Sequence[Node] = ()  # empty if the match is uncertain
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -44,7 +45,7 @@ class Kernel:
 
 
 def recorded(method: library.Method, program: Program) -> Iterator[tuple[Kernel, list[Kernel]]]:
-    """For each run of a method that profiles: the whole by ExecuTorch's timer, and its kernels."""
+    """For each profiled run: an event for the whole run by ExecuTorch's timer, and its kernels."""
     with scratch.folder() as folder, library.refusing("write its profile"):
         method.program.write_etdump_result_to_file(str(path := Path(folder, "etdump")), None)
         content = path.read_bytes()
@@ -55,7 +56,8 @@ def recorded(method: library.Method, program: Program) -> Iterator[tuple[Kernel,
         nodes[node.instruction].append(node)
     for run in (it for it in dump["run_data"] if it["name"] == "Execute"):
         kernels: list[Kernel] = []
-        inside: list[Kernel] = []  # an event is written when it ends, so these come first
+        # Events are written as they end, so a delegate's kernels come first.
+        inside: list[Kernel] = []
         for event in (it["profile_event"] for it in run["events"] if "profile_event" in it):
             name, own = event.get("name"), nodes[event["instruction_id"]]
             label = name or re.sub(r" #\d+$", "", event["delegate_debug_id_str"])
@@ -73,13 +75,14 @@ def recorded(method: library.Method, program: Program) -> Iterator[tuple[Kernel,
 
 
 def pair(kernels: Sequence[Kernel], nodes: Sequence[Node]) -> None:
-    """Give a delegate's kernels their nodes. XNNPACK keeps the order, but drops, joins and adds
-    some. So a family is paired only where both sides have as many, and its pairs fence in the rest.
-    """
+    """Match a delegate's kernels to its nodes. XNNPACK keeps their order, but drops, joins and adds
+    some. So a family is matched only if both sides have the same count, and those matches then
+    bound the search for the others."""
     slots = []
     for node in nodes:
         slots.append((_family(node.op), node))
-        if node.clamps and slots[-1][0] in ("Add", "Mul"):  # which then takes a second kernel
+        # A clamp after these runs as a second kernel.
+        if node.clamps and slots[-1][0] in ("Add", "Mul"):
             slots.append(("Clip", node))
     _pair([(_family(op_of(it.name)), it) for it in kernels], slots)
 
@@ -89,7 +92,8 @@ def _family(op: str) -> str:
 
 
 def _pair(kernels: Sequence[tuple[str, Kernel]], nodes: Sequence[tuple[str, Node]]) -> None:
-    last = ("Clip", "Identity", "Reshape", "Transpose", "Convert")  # the likeliest to come and go
+    # The most often added or dropped.
+    last = ("Clip", "Identity", "Reshape", "Transpose", "Convert")
     for family in sorted(dict(kernels), key=lambda it: (it != _PRODUCT, it in last)):
         left, right = (
             [n for n, it in enumerate(own) if it[0] == family] for own in (kernels, nodes)
@@ -115,21 +119,22 @@ def _pair(kernels: Sequence[tuple[str, Kernel]], nodes: Sequence[tuple[str, Node
 
 
 def _fits(kernel: Kernel, node: Node) -> bool:
-    """A product's kernel names the type of its weights."""
+    """Whether the weight type in a product kernel's name agrees with the node's weights."""
     if not is_heavy(node.op):
         return True
     return bool(re.search(r"[ (]P?Q", kernel.name)) == operators.is_quantized(node.inputs[1])
 
 
 def _stated_role(kernel: Kernel) -> Role | None:
-    """Of `Fully Connected (NC, QD8, F32, QC8W)`, the second in the brackets is its input's type."""
+    """The role that a kernel's name implies. In `Fully Connected (NC, QD8, F32, QC8W)`, the second
+    item in brackets is the input's type."""
     if is_heavy(op := op_of(kernel.name)):
         return "integer" if re.search(r"\(\w+, P?Q", kernel.name) else "float"
     return "integer" if kernel.name == TABLE else "conversion" if op == "Convert" else None
 
 
 def profile(model: PteFile, batch: Batch, plan: Plan) -> list[Window]:
-    """This profiler cannot pause, so it is on for every step, and those not active are dropped."""
+    """This profiler cannot pause, so it records every step, and the inactive steps are dropped."""
     program, inputs = operators.read(model), model.flat_inputs(batch)
     method = library.Method(model.program, plan.threads, profiles=True)
     method(inputs)
@@ -159,7 +164,9 @@ def _window(
     if any(not it.sources and it.role in ("float", "integer") for it in runs[0][1]):
         not_measured["layer"] = UNPAIRED
     if detail.memory:
-        not_measured["allocated_bytes"] = "its memory is planned ahead, so no kernel allocates"
+        not_measured["allocated_bytes"] = (
+            "ExecuTorch plans memory in advance, so no kernel allocates"
+        )
     if detail.stacks:
         not_measured["stack"] = "ExecuTorch runs no Python"
     if detail.shapes and not is_largest:

@@ -1,4 +1,9 @@
-"""ExecuTorch behind the runtime interface."""
+"""ExecuTorch behind the runtime interface.
+
+A `.pte` that was made elsewhere must have a method `forward` that takes only tensors, its weights
+inside, and no backend but XNNPACK. Its positional inputs have no names, so `data.inputs` gives
+their order where that is in doubt.
+"""
 
 from __future__ import annotations
 
@@ -27,10 +32,16 @@ from pipeline.profiling.timing.timers import Subject
 from pipeline.runtimes.base import Runtime
 from pipeline.runtimes.executorch import kernels, library, memory, operators, profile
 from pipeline.runtimes.executorch.foreign import ForeignPte
-from pipeline.runtimes.executorch.model import GRAPH_SUFFIX, PteFile, PteModel, as_saved, extremes
+from pipeline.runtimes.executorch.model import (
+    GRAPH_SUFFIX,
+    PteFile,
+    PteModel,
+    as_saved,
+    smallest_and_largest_first,
+)
 from pipeline.runtimes.executorch.support import SUPPORT
 
-_STAND_INS = 16  # samples, to check a graph that comes without data
+_STAND_INS = 16  # made-up samples, to check a graph that comes without data
 _LEAST_BOUND = 512  # as many tokens as most encoders take
 
 
@@ -48,8 +59,8 @@ class ExecuTorch(Runtime):
     memory = staticmethod(memory.memory)
     partitions = staticmethod(operators.partitions)
 
-    batch_size: int = 1  # the one that its programs are made for
-    max_length: int | None = None  # of an axis that varies in the data
+    batch_size: int = 1  # the only batch size that its programs take
+    max_length: int | None = None  # the upper bound of any other axis that varies in the data
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -76,10 +87,10 @@ class ExecuTorch(Runtime):
             shapes.append(tuple(fixed or bound for fixed, bound in pairs))
             if any(map(operator.gt, longest[1:], shapes[-1][1:])):
                 raise InputError(
-                    f"runtime.max_length is {self.max_length}, and '{spec.name}' reaches "
-                    f"{longest[1:]} in the data. Raise it, or cut the data to it."
+                    f"runtime.max_length is {self.max_length}, but '{spec.name}' reaches "
+                    f"{longest[1:]} in the data. Raise runtime.max_length, or shorten the data."
                 )
-        return PteModel(self, graph, shapes, extremes(data))
+        return PteModel(self, graph, shapes, smallest_and_largest_first(data))
 
     def read(self, path: Path, trust_pickle: bool = False) -> Model:
         content, beside = path.read_bytes(), path.with_name(path.name + GRAPH_SUFFIX)
@@ -88,9 +99,10 @@ class ExecuTorch(Runtime):
             meta = library.Method(content).loaded().method_meta()
             shapes = [tuple(meta.input_tensor_meta(n).sizes()) for n in range(meta.num_inputs())]
             return PteModel(self, read_graph(beside, trust_pickle), shapes, (), lowered)
-        lack = "is not the one that was saved with it" if beside.exists() else "is not beside it"
+        problem = "belongs to another program" if beside.exists() else "is missing"
         why = (
-            f"a .pte file holds no layer names, and the graph that has them, {beside.name}, {lack}"
+            f"a .pte file holds no layer names, and the graph that has them, {beside.name}, "
+            f"{problem}"
         )
         try:
             return ForeignPte(self, content, why)
@@ -107,14 +119,14 @@ class ExecuTorch(Runtime):
     def timed_calls(
         self, package: bytes, inputs: Sequence[Any], launch: Launch
     ) -> Iterator[Subject]:
-        library.use_threads(launch.threads)  # which, like the import, is no part of a model's load
+        library.use_threads(launch.threads)  # this must not count as loading the model
         start, method = time.perf_counter(), library.Method(package, launch.threads)
         method.loaded()
         facts = {"load_ms": 1000 * (time.perf_counter() - start), "cuda_graph": False}
         yield Subject([partial(method.run, it) for it in inputs], facts=facts)
 
     def loader(self, model: PteFile, folder: Path) -> Callable[[], Model]:
-        """Its graph takes far longer to read than the program, and no measurement runs it."""
+        """Sends only the program. Its graph is far slower to read, and no measurement runs it."""
         return partial(self._bare, model.program, model.inputs)
 
     def _bare(self, content: bytes, inputs: Any) -> Model:
@@ -124,7 +136,7 @@ class ExecuTorch(Runtime):
 
 
 def _stand_ins(graph: GraphModel) -> Data:
-    """Of the shapes that it was exported with. Ones are valid as token ids, and as a mask."""
+    """Made-up data with the export's shapes. Ones are valid as token ids and as a mask."""
     random = torch.Generator().manual_seed(0)
     inputs = [it.new_ones(_STAND_INS, *it.shape[1:]) for it in examples_of(graph.module)]
     for it in (it for it in inputs if it.ndim > 1):

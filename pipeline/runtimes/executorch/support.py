@@ -1,7 +1,7 @@
-"""What XNNPACK runs in integers, by ExecuTorch's partitioner.
+"""What XNNPACK runs in integers, according to ExecuTorch's partitioner.
 
-The costs were fitted to profiles on AVX2, but for dense integer products. Those gain less there
-than on the processors of phones, so they are taken to be twice as fast as float.
+The costs were fitted to profiles on AVX2, except for dense integer products. Those gain less on
+AVX2 than on phones, so they are assumed to be twice as fast as float.
 """
 
 from pipeline.runtimes.support import BLOCKS, Cost, Lack, Support
@@ -33,7 +33,9 @@ SUPPORT = Support(
         "weights.block_size": BLOCKS,
         "weights.bits": Lack((4,), "each weight would still take a byte. Use 8"),
         "weights.symmetric": Lack((False,), "XNNPACK's weights have no zero point. Set it to true"),
-        "activations.bits": Lack((16,), "XNNPACK has no such kernels. Use 8, or float for a layer"),
+        "activations.bits": Lack(
+            (16,), "XNNPACK has no 16-bit integer kernels. Use 8, or float for single layers"
+        ),
         "activations.arithmetic": Lack(
             ("float",),
             "XNNPACK's float kernels take only float weights, so the file would be no smaller. "

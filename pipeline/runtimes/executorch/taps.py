@@ -25,12 +25,13 @@ from pipeline.runtimes.executorch.lowering import Shapes, lower
 
 
 class Tapper:
-    """Lowering is slow, so one copy gives every layer. Each set of forced layers needs another."""
+    """Lowering is slow, so one copy of the program outputs every layer. Each set of forced layers
+    needs another copy."""
 
     def __init__(self, graph: GraphModel, shapes: Shapes) -> None:
         self._module, self._shapes = graph.module, shapes
         self._copies: dict[tuple[Node, ...], Method] = {}
-        self._bounds: dict[object, int] = {}  # the greatest value of each open length
+        self._bounds: dict[object, int] = {}  # the upper bound of each dynamic length
         inputs = graph.module.graph.find_nodes(op="placeholder")
         for node, largest in zip(inputs, shapes, strict=True):
             lengths = zip(node.meta["val"].shape, largest, strict=True)
@@ -39,7 +40,7 @@ class Tapper:
     def trace(
         self, inputs: Sequence[Tensor], taps: Collection[Tap], forced: Mapping[Tap, Tensor]
     ) -> Trace:
-        """A tensor that never leaves its kernel is left out, and is not forced."""
+        """A tensor that never leaves its kernel can be neither read nor forced, and is left out."""
         given = {
             node: filled
             for node, own in self._points.items()
@@ -60,14 +61,16 @@ class Tapper:
         return _tap_points(self._module)
 
     def _filled(self, node: Node, tensor: Tensor) -> Tensor | None:
-        """Padded to the largest shape that the layer gives. Indices are never forced."""
+        """The tensor, padded to the layer's largest shape. None for indices, which are never
+        forced."""
         own = nodes.source_of(node).meta["val"]
         if not own.is_floating_point() or own.ndim != tensor.ndim:
             return None
         shape = []
         for length, given in zip(own.shape, tensor.shape, strict=True):
             if is_dynamic(length):
-                most = length.node.expr.subs(self._bounds)  # no number, if the values decide it
+                # Not a number if the length depends on the data's values.
+                most = length.node.expr.subs(self._bounds)
                 shape.append(int(most) if most.is_number and given <= most else -1)
             else:
                 shape.append(given if given == length else -1)
@@ -78,7 +81,8 @@ class Tapper:
         return filled
 
     def _tapped(self, given: Mapping[Node, Tensor]) -> GraphModule:
-        """With an output for each point, and an input for each that is given."""
+        """A copy of the graph with an output for each tap point, and an input for each forced
+        one."""
         module = _copy_of(self._module)
         graph, by_name = module.graph, {node.name: node for node in module.graph.nodes}
         taps = []
@@ -91,7 +95,7 @@ class Tapper:
                     new = graph.placeholder(f"forced_{node.name}")
                 new.meta["val"] = given[point].to("meta")
             with graph.inserting_before(before):
-                # XNNPACK takes a dequantize node into the kernel that reads it, so none is shared.
+                # XNNPACK merges a dequantize node into its reader, so the tap gets its own.
                 taps.append(_dequantized(node) if nodes.is_quantize(node) else node)
                 if point in given:
                     new = graph.call_function(_cut_like, (new, node))
@@ -108,12 +112,12 @@ class Tapper:
 
 
 def simulation(graph: GraphModel) -> GraphModel:
-    """The graph, with the dynamic ranges that XNNPACK finds: one for each row or image."""
+    """The graph with XNNPACK's dynamic quantization, which finds a range for each row or image."""
     module = _copy_of(graph.module)
     for node in filter(_is_dynamic_rounding, list(module.graph.nodes)):
         source = node.all_input_nodes[0].all_input_nodes[0]
         for reader in list(node.users):
-            # With one scale for all its weights, XNNPACK leaves the layer to ExecuTorch.
+            # If the weights have a single scale, XNNPACK leaves the layer to ExecuTorch.
             is_taken = any("per_channel" in nodes.op_name(it) for it in reader.all_input_nodes)
             axis = 0 if not is_taken else -1 if nodes.op_kind(reader) is Kind.LINEAR else 1
             with module.graph.inserting_before(reader):
@@ -126,9 +130,12 @@ def simulation(graph: GraphModel) -> GraphModel:
 
 
 def _tap_points(module: GraphModule) -> dict[Node, list[Tap]]:
-    """The quantize node of each rounded output, and the layer's own node of any other.
+    """The node to read for each tap: the quantize node of a quantized output, or else the layer's
+    own node.
 
-    Reshapes get none unless they are modules: XNNPACK drops some, and then refuses the output."""
+    Reshapes get no tap unless they are modules, since XNNPACK drops some and then refuses the
+    output.
+    """
     points: dict[Node, dict[Tap, None]] = {}
     graph, holders = read_layer_graph(module)
     for node, taps in holders.items():
@@ -145,7 +152,8 @@ def _tap_points(module: GraphModule) -> dict[Node, list[Tap]]:
 
 
 def _is_inside_kernel(node: Node) -> bool:
-    """An integer kernel does the ReLU after it too. Given a reader in between, it runs in float."""
+    """An integer kernel includes the ReLU after it. A tap between them would make it run in
+    float."""
     first, *others = nodes.readers(node) or [node]
     is_clamped = not others and nodes.op_kind(first) in ACTIVATIONS
     reads_integers = any(map(nodes.is_dequantize, node.all_input_nodes))
@@ -168,7 +176,7 @@ def _cut_like(forced: Tensor, own: Tensor) -> Tensor:
 
 
 def _copy_of(module: GraphModule) -> GraphModule:
-    """It shares the stored tensors."""
+    """A copy of the graph that shares the stored tensors."""
     return GraphModule(module, copy.deepcopy(module.graph))
 
 

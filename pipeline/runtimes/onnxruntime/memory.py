@@ -36,7 +36,7 @@ from pipeline.runtimes.onnxruntime.sessions import (
 from pipeline.runtimes.readings import LayerUsage, Usage
 
 _ARENA = "onnxruntime arena"
-_RUNS = 2  # the memory pattern takes its block in the second, beside what the first left behind
+_RUNS = 2  # the memory pattern allocates its block in the second run, on top of the first run's
 MARK, IN_USE, CHANGE = "mem_in_use_peak", "mem_bytes_in_use", "mem_in_use_delta"
 _GRAIN = 256  # the arena rounds a block up to a multiple of this
 
@@ -48,7 +48,7 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
             graph.run(feed)
         events = read_profile(graph, runs=1)[0].nodes
         provider = graph.session.get_providers()[0]
-        # A provider that compiles its share of the graph does not use the arena for it.
+        # A provider that compiles its part of the graph does not use the arena for it.
         counted = _with_statistics(events, provider) if graph.file else []
         start = int(counted[0].args[IN_USE]) - int(counted[0].args[CHANGE]) if counted else 0
         # On the CPU, only the weights that kernels have packed are in the arena.
@@ -61,14 +61,16 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     elif made and run_set_the_mark([event.args for event in counted]):
         activations = Peak(model.device, made, _ARENA)
     else:
-        why = "gives a mark that may be that of loading" if made else "reports no memory statistics"
+        why = (
+            "reports a peak that may come from loading" if made else "reports no memory statistics"
+        )
         activations = Peak(model.device, None, None, reason=f"{provider} {why}")
     usage = Usage(weights, sum(array.nbytes for array in feed.values()), activations, layers)
     if usage.peak_bytes is not None:
         held, rise = _default_session(model, feed, threads)
-        # Without a figure for the arena, the user has turned it off, or it tells nothing.
+        # If there is no figure for the arena, the user turned it off or it reports no statistics.
         taken = held + weights - (packed if is_cpu else weights) if held else rise + weights
-        if held or is_cpu:  # a kernel may go past the arena
+        if held or is_cpu:  # a kernel may allocate outside the arena
             usage.default_peak_bytes = max(taken + usage.input_bytes, usage.peak_bytes)
     return usage
 
@@ -84,16 +86,16 @@ def generation_peaks(
         for prompt, step in pairs
     ]
     with scratch.folder() as folder, Child("the measuring process", fork=False) as child:
-        # From bytes, a session would keep a second copy of the weights that they hold.
+        # A session that is loaded from bytes would keep a second copy of the weights in them.
         given = file.proto.SerializeToString() if beside else str(file.write(Path(folder, "model")))
         how = given, provider_list("cpu", own), setup, threads, cache, feeds
         return list(child.stream(plain_process.peaks, *how, timeout=timeout))
 
 
 def _default_session(model: OnnxModel, feed: dict[str, Any], threads: int) -> tuple[int, int]:
-    """What its arena holds after some runs, and the rise of the resident set over them.
+    """The size of a default session's arena after a few runs, and the rise of the resident set.
 
-    The arena grows in steps and gives nothing back, so all that it holds counts.
+    The arena grows in steps and never shrinks, so its whole size counts.
     """
     with scratch.folder() as folder:
         profiled = partial(profile_into, Path(folder))
@@ -109,13 +111,14 @@ def _default_session(model: OnnxModel, feed: dict[str, Any], threads: int) -> tu
 
 
 def run_set_the_mark(levels: Sequence[Mapping[str, Any]]) -> bool:
-    """The mark cannot be reset. It is the run's if it rose, or if that much was seen in use."""
+    """Whether the high-water mark comes from the run rather than from loading. It cannot be reset,
+    so it must have risen during the run, or that much memory must have been seen in use."""
     marks, in_use = ([int(level[key]) for level in levels] for key in (MARK, IN_USE))
     return max(marks) > marks[0] or max(in_use) >= marks[0]
 
 
 def _with_statistics(events: Sequence[NodeEvent], provider: str) -> list[NodeEvent]:
-    """In the order that they end, which is when the statistics are read."""
+    """The provider's events with memory statistics, sorted by end time, when those were read."""
     own = (event for event in events if MARK in event.args and event.args["provider"] == provider)
     return sorted(own, key=lambda event: event.end_us)
 
@@ -135,7 +138,8 @@ def _size(value: ir.Value) -> int:
 
 
 def _unpacked_bytes(graph: RunGraph, events: Sequence[NodeEvent]) -> int:
-    """A kernel that has packed a weight lets the original go, and its profile leaves that out."""
+    """The bytes of the weights that no kernel has packed. A kernel frees the original of a weight
+    that it packs, and its profile event then leaves that weight out."""
     held = {value for item in graph.nodes for value in _stored(item)}
     for event in events:
         stored = sorted(_stored(event.node), key=_size, reverse=True) if event.node else []
@@ -163,7 +167,7 @@ def _layers(
     for event in events:
         if event.node in row_of:
             row_of[event.node].output_bytes = int(event.args["output_size"])
-    # The mark cannot be reset, so scratch memory only shows in a layer that sets a new one.
+    # The high-water mark cannot be reset, so scratch memory shows only where a layer raises it.
     mark, holder = start, None
     for event in counted:
         row = row_of.get(event.node)
@@ -177,7 +181,8 @@ def _layers(
 
 @contextmanager
 def tight_arena() -> Iterator[None]:
-    """The default arena counts a block as in use up to twice its size. This one splits it."""
+    """Use an arena that gives each block its exact size. The default one may count up to twice
+    that."""
     arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     place = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
     exact = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1, "max_dead_bytes_per_chunk": 1})
@@ -185,11 +190,12 @@ def tight_arena() -> Iterator[None]:
     try:
         yield
     finally:
-        onnxruntime.create_and_register_allocator(place, exact)  # which lets go of the used one
+        # Registering again frees the used arena.
+        onnxruntime.create_and_register_allocator(place, exact)
 
 
 def statistics(session: Any) -> list[dict[str, Any]]:
-    """End a session's profiling, for the arguments of each event."""
+    """End a session's profiling, and return the arguments of each event."""
     return [event.get("args", {}) for event in end_profile(session)]
 
 
@@ -199,10 +205,10 @@ def use_shared_arena(options: Any) -> None:
 
 @contextmanager
 def filled_to_its_mark(folder: Path) -> Iterator[int]:
-    """Lets a run set a new mark. Gives the bytes that it holds in the arena meanwhile.
+    """Fill the arena up to its high-water mark, so that any run raises it. Yields the bytes added.
 
     Packing a weight needs a temporary copy of it. The mark cannot be reset, so a run that needs
-    less than that copy would be given its size.
+    less than that copy would otherwise be given the copy's size.
     """
     session = _filler(folder)
     _fill(session, 0)
@@ -227,6 +233,6 @@ def _filler(folder: Path) -> Any:
 
 
 def _fill(session: Any, size: int) -> Any:
-    """The block stays in the arena, as it would not if it were made an array."""
+    """Allocate a block as an OrtValue, which stays in the arena. A numpy array would not."""
     shape = onnxruntime.OrtValue.ortvalue_from_numpy(np.array([size], dtype=np.int64))
     return session.run_with_ort_values(None, {"size": shape})

@@ -1,6 +1,6 @@
 """A model as onnxruntime offers it to a provider, which is after its basic optimisations.
 
-Those move partitions: they expand HardSwish, make a Gemm of a MatMul and an Add, and copy
+These change the partitions: they expand HardSwish, fuse a MatMul and an Add into a Gemm, and copy
 quantizers across reshapes.
 """
 
@@ -25,7 +25,7 @@ from pipeline.runtimes.onnxruntime.runtime import OnnxRuntime
 @dataclass(frozen=True)
 class Offered:
     model: OnnxModel
-    # By a node's first output, since the runtime drops the layer ids.
+    # Keyed by a node's first output, since the runtime drops the layer ids.
     members: Mapping[str, tuple[Member, ...]] = field(default_factory=dict)
 
     def members_of(self, node: ir.Node) -> tuple[Member, ...]:
@@ -34,7 +34,8 @@ class Offered:
 
 @contextmanager
 def offered(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> Iterator[Offered]:
-    """`lengths` fixes the leading axes of each input. The weights last as long as the context."""
+    """`lengths` fixes the leading axes of each input. The weights are valid only inside the
+    context."""
     named = _named_lengths(model, lengths)
 
     def fix_axes(options: Any) -> None:
@@ -48,13 +49,14 @@ def offered(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> Iterator[
             # The CPU lacks many float16 kernels, and would add casts that no provider is offered.
             if not _has_float16(model.written_graph):
                 found = _untagged(stack.enter_context(running(basic, adjust=fix_axes)), named)
-        except InputError:  # it has an operator that this build cannot run, so it stays as written
+        except InputError:  # this build cannot run one of its operators, so it stays as written
             pass
         yield found
 
 
 def _named_lengths(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """Leaves out a name that also stands for an axis that is open, or of another length."""
+    """The length of each named axis. A name that is also used for an axis that stays dynamic, or
+    for one of another length, is left out."""
     found: dict[str, set[int | None]] = defaultdict(set)
     for value in nodes.real_inputs(model.written_graph):
         fixed = dict(enumerate(lengths[str(value.name)]))
@@ -70,14 +72,15 @@ def _has_float16(graph: ir.Graph) -> bool:
 
 
 def _untagged(run: RunGraph, named: Mapping[str, int]) -> Offered:
-    assert run.file is not None  # the CPU compiles nothing
+    assert run.file is not None  # the CPU provider compiles nothing
     copy = run.file.editable()
     for node in copy.graph.all_nodes():
         node.name = run.tags.untagged(node.name)
     for value in ir.convenience.create_value_mapping(copy.graph).values():
         if not value.is_initializer():
             value.name = run.tags.untagged(value.name)
-        # The exporter knows shapes that inference loses. An output's axes may be named by hand.
+        # Keep the exporter's shapes, which inference loses. Skip outputs, whose axes users may
+        # name.
         if value.shape is not None and not value.is_graph_output():
             axes = (n if isinstance(n, int) else named.get(n.value or "", n) for n in value.shape)
             value.shape = ir.Shape(axes)

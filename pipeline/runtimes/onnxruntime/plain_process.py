@@ -1,4 +1,4 @@
-"""Generates text as a user's own script would, in a process that has no torch to weigh on it."""
+"""Generates text as a user's script would, in a process whose memory does not include torch."""
 
 from __future__ import annotations
 

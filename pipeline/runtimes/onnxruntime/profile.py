@@ -36,7 +36,7 @@ class NodeEvent:
     self_us: float  # without the nodes of its subgraphs
 
     def shapes(self, side: str) -> list[list[int]]:
-        """Of its `input`s or `output`s. Weights that the kernel has packed are left out."""
+        """The shapes of its inputs or outputs. Weights that the kernel has packed are left out."""
         typed = self.args.get(f"{side}_type_shape", [])
         return [shape for each in typed for shape in each.values()]
 
@@ -50,13 +50,13 @@ class ProfiledRun:
 
 def read_profile(graph: RunGraph, runs: int) -> list[ProfiledRun]:
     """End the profiling of a session that has run that many times."""
-    # An event is written when it ends, so of two that start together the later holds the other.
+    # An event is written when it ends, so if two start together, the later contains the earlier.
     events = end_profile(graph.session)[::-1]
     events.sort(key=lambda event: (event["ts"], -event["dur"]))
     whole = [event for event in events if event["name"] == "model_run"]
     if len(whole) < runs:
         raise InputError(
-            f"onnxruntime's profiler ran out of room after {len(whole)} of {runs} runs. "
+            f"onnxruntime's profiler reached its event limit after {len(whole)} of {runs} runs. "
             "Profile fewer steps."
         )
     found, starts = [ProfiledRun(event["dur"]) for event in whole], [event["ts"] for event in whole]
@@ -78,7 +78,7 @@ def read_profile(graph: RunGraph, runs: int) -> list[ProfiledRun]:
 
 
 def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
-    """This profiler cannot pause, so it is on for every step, and those not active are dropped."""
+    """This profiler cannot pause, so it records every step, and the inactive steps are dropped."""
     feed = model.feed(batch)
     with running(model, plan.threads, profile=True) as graph:
         plan = plan.skip(lambda: graph.run(feed), on_gpu=model.device != "cpu")
@@ -100,12 +100,16 @@ def _window(runs: list[ProfiledRun], detail: Detail, graph: RunGraph) -> Window:
         between = max(run.total_us - sum(item.self_us for item in run.nodes), 0)
         steps.append([*events, Event(NO_LAYER, "", RUNTIME, "other", between / 1000)])
     if graph.file is None:
-        not_measured["role"] = "a provider compiles its share, so its kernels cannot be seen"
+        not_measured["role"] = (
+            "a provider compiles its part of the graph, so its kernels cannot be seen"
+        )
     if detail.stacks:
         not_measured["stack"] = "onnxruntime runs no Python"
     providers = sorted({item.args["provider"] for run in runs for item in run.nodes})
     if set(providers) - {CPU}:
-        not_measured["device_ms"] = "onnxruntime times nodes on the host, which may not wait"
+        not_measured["device_ms"] = (
+            "onnxruntime times nodes on the host, which may not wait for the device"
+        )
     trace = {"traceEvents": [event for run in runs for event in run.raw]}
     return Window(steps, trace, not_measured, ", ".join(providers))
 
@@ -133,7 +137,8 @@ def _event(item: NodeEvent, detail: Detail) -> Event:
 
 
 def _flops(item: NodeEvent) -> int | None:
-    """Those of the layer as it is written, without the channels that a layout pads it with."""
+    """The FLOPs of the layer as written, without the channels that a blocked layout adds as
+    padding."""
     node = item.node
     if node is None:
         raise UncountableError("a provider has compiled a part of the graph")
@@ -150,7 +155,8 @@ def _flops(item: NodeEvent) -> int | None:
         return 2 * count_macs("MatMul", [[_summed_length(node, given[0])]], output)
     # The profile lists a stored weight only if the kernel has not packed it.
     shapes = [_stored_shape(operand.value) for operand in ops.operands(source)]
-    if node.node.op_type == source.op_type and not node.node.domain:  # it has folded its weights
+    # The runtime may have folded the weights into a constant.
+    if node.node.op_type == source.op_type and not node.node.domain:
         shapes = [own or _stored_shape(ops.input_of(node.node, n)) for n, own in enumerate(shapes)]
     if not any(shapes) or len(given) == len(shapes):
         shapes = [own or shape for own, shape in zip(shapes, given, strict=False)]

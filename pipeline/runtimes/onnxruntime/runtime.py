@@ -52,7 +52,7 @@ class OnnxRuntime(SessionSetup, FileRuntime):
 
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
         session = sessions.start_session(file, device, threads, self, sessions.without_pools)
-        names = [value.name for value in file.proto.graph.output]  # it may list one twice
+        names = [value.name for value in file.proto.graph.output]  # a file may list an output twice
 
         def run(feed: Mapping[str, Any]) -> list[Any]:
             arrays = sessions.run_session(session, [*dict.fromkeys(names)], feed)
@@ -67,7 +67,8 @@ class OnnxRuntime(SessionSetup, FileRuntime):
     def timed_calls(
         self, package: OnnxFile, inputs: Sequence[Any], launch: Launch
     ) -> Iterator[Subject]:
-        """A run returns when its device is done, unless the session is lent a stream of ours."""
+        """A run returns when its device is done, so the host's clock times it. A session that is
+        given our CUDA stream is timed by events instead."""
         device, timer = launch.device, Timer()
         provider = sessions.require_provider(device, self.provider)
         own: dict[str, Any] = {"enable_cuda_graph": True} if launch.replays else {}
@@ -79,8 +80,8 @@ class OnnxRuntime(SessionSetup, FileRuntime):
             entries["disable_synchronize_execution_providers"] = "1"
         if own and provider != sessions.CUDA:
             raise InputError(
-                f"`stream`, `sync` and `cuda_graph` need {sessions.CUDA}. Give {provider} its own "
-                "switches in `provider_options`."
+                f"`stream`, `sync` and `cuda_graph` need {sessions.CUDA}. For {provider}, set its "
+                "own equivalents in `provider_options`."
             )
         setup = replace(self, provider_options={**own, **self.provider_options})
         start = time.perf_counter()
@@ -89,7 +90,8 @@ class OnnxRuntime(SessionSetup, FileRuntime):
         facts["provider_share"] = 1.0 if provider == sessions.CPU else _share_of(provider, session)
         place = ("cuda", device_index(device)) if provider in sessions.ON_NVIDIA else ("cpu", 0)
         calls = []
-        for number, feed in enumerate(inputs, 1):  # a graph holds addresses, so each has its own
+        # A CUDA graph holds addresses, so each batch needs its own.
+        for number, feed in enumerate(inputs, 1):
             graph = {"gpu_graph_id": str(number)} if launch.replays else {}
             calls.append(_BoundCall(session, feed, place, entries | graph))
         yield Subject(calls, timer, _recorded if launch.replays else list, facts)
@@ -120,7 +122,7 @@ class _BoundCall:
     def __init__(self, session: Any, feed: Any, memory: Any, entries: Mapping[str, str]) -> None:
         self._session, self._binding = session, session.io_binding()
         self._options = onnxruntime.RunOptions()
-        self._inputs = [  # held, since the binding only points to them
+        self._inputs = [  # kept alive here, since the binding only points to them
             onnxruntime.OrtValue.ortvalue_from_numpy(a.copy(), *memory) for a in feed.values()
         ]
         for name, value in zip(feed, self._inputs, strict=True):

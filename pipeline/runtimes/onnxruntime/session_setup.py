@@ -1,4 +1,4 @@
-"""The provider and options that a user chooses for onnxruntime. Config checks read it too, so it
+"""The provider and options that a user chooses for onnxruntime. Config checks read this file, so it
 imports neither torch nor onnxruntime."""
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from pydantic import AfterValidator
 
 from pipeline.core.errors import InputError, did_you_mean
 
-# Attributes of SessionOptions that take a word: their enum, and its member for each word.
+# The SessionOptions that take a word, each with its enum and the enum's member for each word.
 _LEVELS = {"disable": "ORT_DISABLE_ALL"}
 _LEVELS |= {word: f"ORT_ENABLE_{word.upper()}" for word in ("basic", "extended", "all")}
 _MODES = {"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"}
@@ -44,7 +44,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
 def _checked_value(key: str, value: Any) -> Any:
     if key in CHOICES:
         words = CHOICES[key][1]
-        given = str(getattr(value, "name", value))  # onnxruntime's own enum will do
+        given = str(getattr(value, "name", value))  # onnxruntime's own enum is accepted too
         for word, member in words.items():
             if given in (word, member):
                 return word
@@ -72,7 +72,7 @@ ProviderOptions = dict[str, str | bool | int | float]
 
 @dataclass(frozen=True)
 class SessionSetup:
-    provider: str | None = None  # None: the device's own
+    provider: str | None = None  # None: the device's default provider
     provider_options: Mapping[str, Any] = field(default_factory=dict)
     session_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -80,7 +80,7 @@ class SessionSetup:
         object.__setattr__(self, "session_options", _checked(self.session_options))
 
     def apply(self, options: Any) -> None:
-        """To onnxruntime's SessionOptions."""
+        """Set these options on onnxruntime's SessionOptions."""
         import onnxruntime
 
         for key, value in self.session_options.items():
@@ -94,5 +94,5 @@ class SessionSetup:
 
 
 def as_entry(value: Any) -> str:
-    """onnxruntime takes text, and "1" for true."""
+    """A value as a config entry: onnxruntime takes text, with "1" for true."""
     return str(int(value) if isinstance(value, bool) else value)

@@ -35,8 +35,9 @@ ON_NVIDIA = (CUDA, *_TENSORRT)
 _DEVICE_OF = {name: device for device, name in PROVIDERS.items()} | dict.fromkeys(
     _ON_ROCM + _TENSORRT, "cuda"
 )
-# These take "True" and may refuse "1". CoreML takes all but "1" for false, and CUDA takes both.
-# Read in onnxruntime_pybind_state.cc, parse_string.h and the providers' own factories.
+# These providers take "True" and may refuse "1". CoreML reads anything but "1" as false, and CUDA
+# takes both. The sources are onnxruntime_pybind_state.cc, parse_string.h and the providers'
+# factories.
 _READ_TRUE_AS_A_WORD = ("Tensorrt", "NvTensorRTRTX", "OpenVINO", "Dml", "ACL", "MIGraphX")
 _ERRORS_ONLY = 3
 SIDE_FILE_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -50,7 +51,7 @@ def require_provider(device: str, chosen: str | None = None) -> str:
         missing = chosen or device
         raise DeviceAbsentError(f"{missing} is not available: this onnxruntime has no {provider}")
     if (own := _DEVICE_OF.get(provider, "cpu")) != device_type(device):
-        raise InputError(f"{provider} goes with the device {own}, not {device}. Set device={own}.")
+        raise InputError(f"{provider} needs the device {own}, not {device}. Set device={own}.")
     return provider
 
 
@@ -59,7 +60,7 @@ def runtime_prefers_uint8(device: str) -> bool:
 
 
 def provider_list(device: str, setup: SessionSetup) -> list[tuple[str, dict[str, Any]]]:
-    """What a session is started with, the wanted provider first."""
+    """The providers to start a session with, the wanted one first."""
     provider = require_provider(device, setup.provider)
     on_gpu = {"device_id": device_index(device)} if device_type(device) == "cuda" else {}
     as_text = str if provider.removesuffix(_SUFFIX) in _READ_TRUE_AS_A_WORD else as_entry
@@ -96,21 +97,22 @@ def start_session(
     setup: SessionSetup = SessionSetup(),  # noqa: B008
     adjust: Callable[[Any], None] | None = None,
 ) -> Any:
-    """A session with default optimisations, so that it runs the kernels users get, unless `setup`
-    says otherwise.
+    """Start a session with default optimisations, so that it runs the kernels that users get,
+    unless `setup` says otherwise.
 
-    `threads` is given for one that is to be timed. `adjust` has the last word on its options.
+    `threads` is given for a session that will be timed. `adjust` is applied to the options last.
     """
     file.require_unchanged()
     chosen = provider_list(device, setup)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
-    # Idle threads would spin on after each run and slow whatever runs next.
+    # Idle threads would keep spinning after each run, and slow whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = _ERRORS_ONLY  # it warns of every unused tensor in a file
     if file.path is not None:
         options.add_session_config_entry(SIDE_FILE_FOLDER, str(file.path.parent))
-    # Spare each session its own copy. Quantized weights get the users' kernels only with one.
+    # Without prepacking, sessions share the weights. Quantized weights need prepacking to get the
+    # kernels that users get.
     if file.path is not None and threads is None and not _is_quantized(file.proto.graph):
         options.add_session_config_entry("session.disable_prepacking", "1")
     provider = chosen[0][0]
@@ -136,7 +138,7 @@ def _is_quantized(graph: onnx.GraphProto) -> bool:
 
 
 def _session_on(chosen: list[tuple[str, dict[str, Any]]], content: bytes, options: Any) -> Any:
-    """Left to itself, onnxruntime only logs a provider's failure and runs on the CPU."""
+    """Raise if the provider fails. By default, onnxruntime only logs that and runs on the CPU."""
     session = onnxruntime.InferenceSession(content, options, providers=chosen, enable_fallback=0)
     if session.get_providers()[0] != chosen[0][0]:
         raise InputError(f"{chosen[0][0]} did not start")
@@ -160,7 +162,8 @@ def _require_loadable(device: str, setup: SessionSetup) -> None:
 
 
 def without_pools(options: Any) -> None:
-    """Tensors come from malloc and go back to it. A pool would hold on to its session's peak."""
+    """Allocate tensors with malloc. An arena would hold its session's peak until the session
+    ends."""
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
 
@@ -170,7 +173,7 @@ def profile_into(folder: Path, options: Any) -> None:
 
 
 def end_profile(session: Any) -> list[dict[str, Any]]:
-    """Its Chrome trace events."""
+    """End the session's profiling, and return its Chrome trace events."""
     text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
     return list(json.loads(text))
 
@@ -183,5 +186,5 @@ def run_session(session: Any, names: list[str], feed: Mapping[str, Any]) -> dict
 
 
 def setup_of(model: Model) -> SessionSetup:
-    """Of a model that onnxruntime runs."""
+    """The provider and options of a model that runs on onnxruntime."""
     return cast(SessionSetup, model.backend)

@@ -6,7 +6,7 @@ from pipeline.runtimes.support import Cost, Support
 SUPPORT = Support(
     "onnxruntime",
     ("Add", "Mul", "Concat", "Sigmoid", "HardSigmoid", "LeakyRelu", "AveragePool", "MatMul"),
-    # Rounding the outputs of linears as well costs transformers about 10 dB.
+    # Quantizing the outputs of linears as well costs transformers about 10 dB.
     float_outputs=(Kind.LINEAR,),
     products={
         "dense": (Cost(1, 0.52), Cost(3, 10)),
@@ -15,7 +15,7 @@ SUPPORT = Support(
         "transposed": (Cost(1.5, 1.5), Cost(10, 35)),  # it has no integer kernel
         "two tensors": (Cost(1, 0.85), Cost(3, 10)),
     },
-    # In float, a conv's kernel takes in an add or a hardswish after it.
+    # In float, a conv's kernel absorbs an add or a hardswish after it.
     by_value={
         "Add": Cost(3, 12),
         "Mul": Cost(12, 17),

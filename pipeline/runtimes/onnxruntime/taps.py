@@ -1,7 +1,7 @@
-"""Keeps onnxruntime's kernels as they are when a file's tensors are tapped.
+"""Keeps onnxruntime's kernels unchanged when a file's tensors are tapped.
 
-On x86 it makes uint8 of each int8 tensor that has a single reader, and then picks other kernels.
-A tap is a second reader, so the tapped copy makes that change itself.
+On x86 it converts each int8 tensor that has a single reader to uint8, and then picks other kernels.
+A tap is a second reader and would prevent that, so the tapped copy makes the change itself.
 """
 
 from __future__ import annotations

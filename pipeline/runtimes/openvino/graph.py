@@ -1,7 +1,7 @@
-"""The kernels that OpenVINO runs for a file, each with the file's nodes whose work it does.
+"""The kernels that OpenVINO runs for a file, each with the file's nodes that it computes.
 
-A kernel lists the names of the operations in it. But a rewrite keeps one name of those that it
-replaces, or none, so the nodes that no kernel lists are placed by their neighbours.
+A kernel lists the names of its operations. But a rewrite keeps at most one name of the operations
+that it replaces, so nodes that no kernel lists are placed by their neighbours.
 """
 
 from __future__ import annotations
@@ -36,14 +36,14 @@ _MOVES = """Broadcast Concatenation DepthToSpace Gather GatherElements GatherND 
 
 @dataclass(eq=False)
 class Kernel:
-    op: Any  # of the runtime model
+    op: Any  # an operation of OpenVINO's runtime model
     type: str
     inputs: list[Kernel]
     provider: str
     sources: list[ir.Node] = field(default_factory=list)
     readers: list[Kernel] = field(default_factory=list)
-    has_data: bool = False  # as opposed to shapes
-    gives_indices: bool = False  # or other u8 that stands for no real numbers: a mask, or pixels
+    has_data: bool = False  # False if it works only on shapes
+    gives_indices: bool = False  # or u8 values that are not quantized, such as a mask or pixels
     role: Role = "other"
     members: tuple[Member, ...] = ()
 
@@ -53,7 +53,7 @@ class Kernel:
 
     @property
     def has_bodies(self) -> bool:
-        return self.type in ("If", "TensorIterator")  # which runs a Loop too
+        return self.type in ("If", "TensorIterator")  # TensorIterator runs a Loop too
 
     @property
     def input_types(self) -> list[str]:
@@ -61,8 +61,9 @@ class Kernel:
 
     @property
     def kernel(self) -> str:
-        """With the type of its input. Its `primitiveType` is not set before a run, and its
-        `runtimePrecision` is i8 where a float kernel only unpacks int8 weights."""
+        """The kernel's name with its input type. OpenVINO's `primitiveType` is not set before a
+        run, and its `runtimePrecision` is i8 even where a float kernel only unpacks int8
+        weights."""
         names = [it.op_type for it in self.work if self.type not in (*_PRODUCTS, it.op_type)]
         return f"{self.type}.{self.input_types[0]}" + (f" ({names[0]})" if len(names) == 1 else "")
 
@@ -86,7 +87,8 @@ class RunGraph:
         self.source, self._graph = library.read(model.file), model.written_graph
         self.ops = self.source.get_ordered_ops()
         self._owners = _owners(self.ops, self._graph)
-        self.numbers: dict[ir.Node, list[int]] = defaultdict(list)  # of each node's operations
+        # The numbers of each node's operations.
+        self.numbers: dict[ir.Node, list[int]] = defaultdict(list)
         for number, node in sorted(self._owners.items()):
             self.numbers[node].append(number)
         runtime: Any = model.backend
@@ -108,7 +110,7 @@ class RunGraph:
         }
 
     def _read(self) -> Iterator[Kernel]:
-        """In running order. What follows from constants alone is worked out before any run."""
+        """The kernels in running order. Constants are computed before any run, and are left out."""
         found: dict[int, Kernel] = {}
         every = self._running.get_ordered_ops()
         for op in sorted(every, key=lambda op: int(op.rt_info["execOrder"].astype(str))):
@@ -138,7 +140,7 @@ class RunGraph:
         order = {node: number for number, node in enumerate(self._graph)}
         homes: dict[ir.Node, list[Kernel]] = defaultdict(list)
         for kernel in (it for it in self.kernels if it.has_data):
-            # A name may be left on what only follows the work: a reshape, or a product's scale.
+            # A node's name may be left on a kernel that only follows it: a reshape, or a rescaling.
             lesser = kernel.products if kernel.type in ("Eltwise", *_CONVERSIONS) else []
             lesser = kernel.work if kernel.type in _MOVES else lesser
             kernel.sources = [it for it in kernel.sources if it not in lesser]
@@ -159,7 +161,8 @@ class RunGraph:
             kernel.members, kernel.role = members, _role(kernel)
         named = {it for it in self.kernels if it.members}
         for kernel in (it for it in self.kernels if it not in named):
-            # What is left of a layer's arithmetic follows it. The rest serves the next layer.
+            # Leftover float arithmetic joins the layer before it. Other kernels serve the next
+            # layer.
             rest_of = [it for it in kernel.inputs if it.work and kernel.role == "float"]
             sides = (lambda it: it.readers), (lambda it: it.inputs)
             near = (
@@ -172,7 +175,7 @@ class RunGraph:
 
 
 def _one_sample(model: OnnxModel) -> dict[str, Any] | None:
-    """For `static_shapes`, where the batch size is the only open length."""
+    """A batch of one for `static_shapes`, or None if an axis other than the batch is dynamic."""
     if any(it.shape is None or None in it.shape[1:] for it in model.inputs):
         return None
     return {it.name: np.empty([n or 1 for n in it.shape or ()]) for it in model.inputs}
@@ -204,8 +207,8 @@ def _computes(node: ir.Node) -> bool:
 
 
 def _owners(operations: list[Any], graph: ir.Graph) -> dict[int, ir.Node]:
-    """Numbers the operations, and finds the node of each: by the tensor that it writes, since a
-    node's name may be empty or repeated. One that writes none is a step towards its reader."""
+    """Number the operations, and find each one's node by the tensor that it writes, since node
+    names may be empty or repeated. An operation that writes no named tensor joins its reader."""
     writers = {value.name: (n, node) for n, node in enumerate(graph) for value in node.outputs}
     named = {
         name: node
@@ -231,7 +234,7 @@ def _owners(operations: list[Any], graph: ir.Graph) -> dict[int, ir.Node]:
 def _homes(
     node: ir.Node, before: set[Kernel], after: list[Kernel], unnamed: set[Kernel]
 ) -> list[Kernel]:
-    """Among the kernels from those of the nodes `after` it back to those of the nodes `before`."""
+    """The kernels that compute an unlisted node, searched backwards from `after` to `before`."""
     between = list(after)
     for kernel in between:
         earlier = [] if kernel in before else kernel.inputs

@@ -1,4 +1,4 @@
-"""Runs the integer kernels that can overflow beside float ones that get the same inputs."""
+"""Runs each integer kernel that can overflow beside a float kernel that gets the same inputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PRODUCTS = ("Convolution", "MatMul", "ConvolutionBackpropData")
 
 
 def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
-    """It compiles nothing unless the file itself gives cause."""
+    """Nothing is compiled unless the file has weights that are large enough to overflow."""
     peaks = {it: peak for it in filter(is_quantized, model.written_graph) if (peak := _peak(it))}
     if not peaks:
         return []
@@ -57,7 +57,7 @@ def _peak(node: ir.Node) -> int:
 
 
 def _step(kernel: Kernel) -> float | None:
-    """Of the kernel's output, if that is rounded in the product's own units."""
+    """The scale of the kernel's output, if that output is quantized in the product's own units."""
     rest = {it.op_type for it in kernel.work if it not in kernel.products}
     last = kernel.sources[-1]
     is_rounded = ops.is_quantizer(last) and rest <= {"Add", "Relu", "Clip"}
@@ -66,8 +66,8 @@ def _step(kernel: Kernel) -> float | None:
 
 
 def _measure(model: OnnxModel, graph: RunGraph, gaps: dict[ir.Node, Gap], data: Data) -> None:
-    """Each product gets a copy, since reading its own output before the bias makes OpenVINO spoil
-    the later layers. With inputs from outside the model, that copy is computed in float."""
+    """Each product is copied, since reading its output before the bias makes OpenVINO corrupt later
+    layers. A copy whose inputs come from outside the model is computed in float."""
     runtime = replace(cast("Any", model.backend), precision="f32")
     ov, given, outputs = library.openvino(), [], []
     copies = {op.friendly_name: op for op in graph.source.clone().get_ops()}

@@ -1,4 +1,4 @@
-"""For each call of each layer: OpenVINO's kernel for it, and why that is not an integer one."""
+"""Finds each layer's main kernel on OpenVINO, and why it is not an integer kernel."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ from pipeline.runtimes.readings import Cause, Kernels
 
 CAUSES = {
     "dynamic": Cause(
-        "OpenVINO has no integer kernel for an input whose range is found at each run",
-        "Quantize statically, as recipe=default does, or only the weights: recipe=weights_only.",
+        "OpenVINO has no integer kernel for dynamically quantized inputs",
+        "Quantize statically with recipe=default, or quantize only the weights with "
+        "recipe=weights_only.",
     ),
     "activation_type": Cause(
-        "the input has 16 bits, or another type than 8-bit integers",
+        "the integer kernel needs 8-bit integers, and the input has another type",
         "Use 8-bit activations, or leave these layers float.",
     ),
     "activation_axis": Cause(
-        "the input has a scale for each channel",
+        "the integer kernel needs one scale, and the input has a scale for each channel",
         "Quantize activations with one scale for each tensor.",
     ),
     "asymmetric": Cause(
-        "a product of two activations needs zero points of 0, and int8 for the second",
+        "a product of two activations needs both to have zero point 0, and the second to be int8",
         "Use symmetric activations there, or leave these products float.",
     ),
     "weight_type": Cause(
@@ -42,7 +43,7 @@ CAUSES = {
         "Use symmetric int8 weights where the activations are quantized.",
     ),
     "open_shape": Cause(
-        "OpenVINO has an integer transposed conv only where every shape is fixed",
+        "OpenVINO runs a transposed conv in integers only if every shape is fixed",
         "Fix the shapes before you compile the model, as runtime.static_shapes=true does, "
         "or give these layers a recipe override with activations: {arithmetic: float}.",
     ),
@@ -79,7 +80,7 @@ def kernels(model: OnnxModel) -> Kernels:
 
 
 def _source(kernel: Kernel) -> Any:
-    """The node that it goes by."""
+    """The kernel's main node in the file."""
     rest = (node for node in kernel.sources if not ops.is_quantizer(node))
     ranked = (*filter(is_quantized, kernel.products), *kernel.products, *kernel.work, *rest)
     return ranked[0] if ranked else None
@@ -101,7 +102,9 @@ def _verdict(kernel: Kernel, model: OnnxModel) -> Verdict:
     if plain := plain_verdict(node, kernel.role, model):
         return plain
     if unpacking(node):
-        return Verdict("it unpacks the rows of an integer table", "float_arithmetic")
+        return Verdict(
+            "the layer dequantizes rows of an integer embedding table", "float_arithmetic"
+        )
     if is_quantized(node):
         causes = [*_obstacles(node)] or ["open_shape" if op == "ConvTranspose" else "unknown"]
         return Verdict("; ".join(CAUSES[key].reason for key in causes), "fallback", causes)
@@ -110,11 +113,11 @@ def _verdict(kernel: Kernel, model: OnnxModel) -> Verdict:
         return float_product(weight, bool(is_packed))
     if op in _WITH_INTEGER_KERNEL:
         return Verdict("an input is not quantized", "not_rounded")
-    return Verdict("OpenVINO computes it on floats", "no_integer_form")
+    return Verdict("OpenVINO computes this layer in float", "no_integer_form")
 
 
 def is_quantized(node: ir.Node) -> bool:
-    """A conv or a matrix product of which the file rounds both operands."""
+    """Whether the node is a conv or a matrix product with both operands quantized."""
     if ops.plain_op(node) not in nodes.WEIGHTED_OPS or node.op_type in ops.PACKED_WEIGHTS:
         return False
     return ops.is_integer_op(node) or all(dequantizer(node, position) for position in (0, 1))

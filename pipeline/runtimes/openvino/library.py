@@ -27,7 +27,8 @@ _TELEMETRY = "openvino_telemetry"
 
 @functools.cache
 def openvino() -> Any:
-    """Its import sends an event, whatever the environment says, unless that module is missing."""
+    """Import OpenVINO with its telemetry module hidden. Otherwise the import sends an event,
+    whatever the environment says."""
     require_installed("openvino")
     loaded, sys.modules[_TELEMETRY] = sys.modules.get(_TELEMETRY), None  # type: ignore[assignment]
     try:
@@ -44,7 +45,8 @@ def core() -> Any:
 
 @contextmanager
 def refusing(action: str) -> Iterator[None]:
-    """Its errors share no base class, and lead with places in its source."""
+    """Turn OpenVINO's errors into an InputError, without the source locations that they start
+    with."""
     try:
         yield
     except Exception as error:
@@ -58,13 +60,15 @@ def refusing(action: str) -> Iterator[None]:
 def read(file: OnnxFile) -> Any:
     library = core()
     file.require_unchanged()
-    # For a model in memory it looks for side files in the working folder, and follows no link.
+    # For a model in memory, OpenVINO looks for side files in the working folder and follows no
+    # link.
     with refusing("read the model"), chdir(file.path.parent) if file.path else nullcontext():
         return library.read_model(_keeping_names(file.proto).SerializeToString())
 
 
 def _keeping_names(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """What a Dropout reads would lose its name to it, so each gets an Identity to read."""
+    """Put an Identity before each Dropout, since OpenVINO would otherwise rename the Dropout's
+    input."""
     places = [n for n, node in enumerate(proto.graph.node) if node.op_type == "Dropout"]
     proto = copy.deepcopy(proto) if places else proto
     for place in reversed(places):
@@ -75,7 +79,7 @@ def _keeping_names(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def reshaped(model: Any, feed: Mapping[str, np.ndarray]) -> Any:
-    """Its own `reshape` would also rewrite operations."""
+    """Fix the input shapes. OpenVINO's own `reshape` would also rewrite operations."""
     with refusing("fix the shapes"):
         for port in model.inputs:
             port.get_node().set_partial_shape(openvino().PartialShape(_array(port, feed).shape))
@@ -97,7 +101,9 @@ def bound_call(request: Any, feed: Mapping[str, np.ndarray]) -> Call:
     """The inputs are set beforehand, so the call copies neither them nor the outputs."""
     for name, array in feed.items():
         if array.dtype == np.int64 and (array != array.astype(np.int32)).any():
-            raise InputError(f"OpenVINO computes integers in 32 bits, and '{name}' needs more")
+            raise InputError(
+                f"OpenVINO computes integers in 32 bits, and the input '{name}' has larger values"
+            )
     with refusing("take the batch"):
         for port in request.model_inputs:
             request.set_tensor(port, openvino().Tensor(np.array(_array(port, feed), order="C")))
@@ -105,7 +111,7 @@ def bound_call(request: Any, feed: Mapping[str, np.ndarray]) -> Call:
     def call() -> Any:
         try:
             return request.infer(share_outputs=True)
-        except Exception:  # around the run, `refusing` would be timed with it
+        except Exception:  # wrapping the run itself in `refusing` would add to its time
             with refusing("run the batch"):
                 raise
 
@@ -117,5 +123,5 @@ def _array(port: Any, feed: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def provider(model: Any) -> str:
-    """With the precision that it was really compiled for: `CPU f32`."""
+    """The device and the precision that the model was really compiled for, such as `CPU f32`."""
     return f"CPU {model.get_property('INFERENCE_PRECISION_HINT').get_type_name()}"

@@ -23,11 +23,11 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     graph = RunGraph(model, threads, feed)
 
     def run(compiled: Any) -> Any:
-        """What it returns keeps the buffers alive, with a copy of the batch."""
+        """Run once. The result keeps the buffers alive, along with a copy of the batch."""
         (call := library.bound_call(compiled.create_infer_request(), feed))()
         return compiled, call
 
-    run(graph.compiled)  # which packs the weights and generates the kernels
+    run(graph.compiled)  # the first run packs the weights and generates the kernels
     graph.compiled.release_memory()
     made = heap_rise(lambda: run(graph.compiled))
     call = library.bound_call(graph.compiled.create_infer_request(), feed)
@@ -64,7 +64,7 @@ def _layers(graph: RunGraph, operations: dict[Any, list[Any]]) -> list[LayerUsag
 
 
 def _bytes_inside(op: Any, is_inner: bool = False) -> int:
-    """A branch or a loop holds its own weights."""
+    """The bytes of the weights inside a branch or a loop."""
     bodies = [op.get_function()] if op.get_type_name() in ("Loop", "TensorIterator") else []
     bodies += map(op.get_function, (0, 1)) if op.get_type_name() == "If" else ()
     own = op.get_byte_size() if is_inner and op.get_type_name() == "Constant" else 0

@@ -33,7 +33,7 @@ def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
     steps = _steps(graph.compiled.create_infer_request(), feed, events)
     plan, windows = plan.skip(lambda: next(steps)), []
     gaps = {"stack": "OpenVINO runs no Python"} if plan.detail.stacks else {}
-    gaps["allocated_bytes"] = "OpenVINO's kernels share buffers that outlast a run"
+    gaps["allocated_bytes"] = "OpenVINO's kernels share buffers that are kept between runs"
     for _ in range(plan.repeat):
         own = [next(steps) for _ in range(plan.wait + plan.warmup + plan.active)][-plan.active :]
         windows.append(Window(own, {"traceEvents": list(_trace(own))}, gaps, graph.provider))
@@ -41,10 +41,11 @@ def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
 
 
 def _steps(request: Any, feed: Any, events: Mapping[Kernel, Event]) -> Iterator[list[Event]]:
-    """A counter gives only its mean over all runs so far, in whole microseconds. A step's time
-    is what it adds to the sum."""
+    """A counter gives only its mean over all runs so far, in whole microseconds. So a step's time
+    is the increase in mean × runs."""
     call, runs, seen = library.bound_call(request, feed), 0, Counter[Any]()
-    keys = [(it.op.friendly_name, it.type == "Reorder") for it in events]  # it may share a name
+    # A Reorder may share its name with another kernel.
+    keys = [(it.op.friendly_name, it.type == "Reorder") for it in events]
     while runs := runs + 1:
         call()
         sums, step = Counter[Any](), []

@@ -23,7 +23,8 @@ from pipeline.runtimes.openvino.taps import OnnxTapper
 from pipeline.runtimes.openvino.xml_model import XmlFile, XmlModel, XmlTapper
 from pipeline.runtimes.taps import Session, Tapper
 
-_PRECISIONS = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}  # with the capability for each
+# Each with the processor capability that it needs.
+_PRECISIONS = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}
 _OPTIONS = {"INFERENCE_PRECISION_HINT": "runtime.precision", "INFERENCE_NUM_THREADS": "threads"}
 
 
@@ -38,15 +39,17 @@ class OpenVino(FileRuntime):
     profile = staticmethod(profile.profile)
     memory = staticmethod(memory.memory)
 
-    precision: str = "f32"  # of the layers that compute on floats
-    static_shapes: bool = False  # to be timed, a model is compiled for the shape of its batch
-    properties: Mapping[str, Any] = field(default_factory=dict)  # of `compile_model`
+    precision: str = "f32"  # for the layers that compute in float
+    # Whether a model is compiled for its batch's shape when it is measured.
+    static_shapes: bool = False
+    properties: Mapping[str, Any] = field(default_factory=dict)  # passed to `compile_model`
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
-            raise InputError(f"runtime.precision is f32, bf16 or f16, not {self.precision!r}")
-        for key in _OPTIONS.keys() & self.properties:  # or the report would state another value
-            raise InputError(f"give {key} as {_OPTIONS[key]}")
+            raise InputError(f"runtime.precision must be f32, bf16 or f16, not {self.precision!r}")
+        # Otherwise the report would state the wrong value.
+        for key in _OPTIONS.keys() & self.properties:
+            raise InputError(f"set `{_OPTIONS[key]}` instead of the property {key}")
 
     @property
     def computes_in_half(self) -> bool:
@@ -70,12 +73,12 @@ class OpenVino(FileRuntime):
         return (XmlTapper if isinstance(file, XmlFile) else OnnxTapper)(self.load, file, device)
 
     def compile(self, file: OnnxFile, threads: int | None = None, feed: Any = None) -> Any:
-        """`feed` is given where it is to be measured."""
+        """`feed` is given if the model will be measured."""
         return self.compiled(library.read(file), threads, feed)
 
     def compiled(self, model: Any, threads: int | None = None, feed: Any = None, **own: Any) -> Any:
-        """Left to itself it computes in 16 bits where the processor can, and rounds the inputs of
-        layers of which the file quantizes only the weights."""
+        """Compile with two defaults turned off. OpenVINO would compute in 16 bits where the
+        processor can, and would quantize the inputs of weight-only layers."""
         self.require_device("cpu")
         if feed and self.static_shapes:
             library.reshaped(model, feed)
@@ -99,7 +102,7 @@ class OpenVino(FileRuntime):
     def timed_calls(
         self, package: OnnxFile, inputs: Sequence[Any], launch: Launch
     ) -> Iterator[Subject]:
-        library.core()  # whose start is no part of a model's load
+        library.core()  # starting the library must not count as loading the model
         start = time.perf_counter()
         model = self.compile(package, launch.threads, inputs[0])
         facts = {"load_ms": 1000 * (time.perf_counter() - start), "cuda_graph": False}

@@ -13,7 +13,7 @@ from pipeline.runtimes.taps import FORCED, TAPPED, Tapper
 
 
 class OnnxTapper(Tapper):
-    """It states the shapes of forced tensors, which OpenVINO needs and many files leave out."""
+    """States the shapes of forced tensors, which OpenVINO needs and many files leave out."""
 
     def add_taps(
         self, graph: onnx.GraphProto, tapped: Collection[str], forced: Mapping[str, np.ndarray]
@@ -34,8 +34,8 @@ class OnnxTapper(Tapper):
 
 
 def _round_again(graph: onnx.GraphProto, taps: Collection[str]) -> None:
-    """A conv needs uint8, and OpenVINO makes that of int8 only where nothing else reads the levels.
-    So a tap gets its own, from the dequantized values."""
+    """Give each tap its own quantizer, fed by the dequantized values. A conv needs uint8, and
+    OpenVINO converts int8 to that only if nothing else reads the integers."""
     rounding = {it.output[0]: it for it in graph.node if it.op_type == QUANTIZE}
     floats = {it.input[0]: it.output[0] for it in graph.node if it.op_type == DEQUANTIZE}
     for node in (it for it in graph.node if it.op_type == "Identity" and it.output[0] in taps):

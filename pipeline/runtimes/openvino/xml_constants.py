@@ -1,4 +1,4 @@
-"""Reads what the constant operators of an `.xml` stand for: floats, or levels with their scales."""
+"""Reads the constants of an `.xml`, as floats or as quantized values with their scales."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ _WEIGHT_NAME = re.compile(r"(?:self\.)?([\w.]+\.(?:weight|bias))(?:_compressed|_
 class Stored:
     name: str
     values: np.ndarray
-    levels: dict[str, Any] = field(default_factory=dict)  # as `QuantParams`, if they could be such
+    # Fields of `QuantParams`, if the type could be quantized.
+    levels: dict[str, Any] = field(default_factory=dict)
     scale: np.ndarray | None = None
     zero_point: np.ndarray = field(default_factory=lambda: np.zeros(()))
-    index: np.ndarray | None = None  # of each value's scale and zero point, once those are flat
+    index: np.ndarray | None = None  # for each value, its position in the flattened scales
 
     def scaled(self, scale: np.ndarray) -> Stored:
         scale, zero_point = np.broadcast_arrays(scale, self.zero_point)
@@ -36,7 +37,7 @@ class Stored:
         return replace(self, values=move(self.values), index=index)
 
     def layout(self) -> tuple[np.ndarray, dict[str, int]]:
-        """The index of each scale as DequantizeLinear takes them, and its attributes."""
+        """The indices of the scales in DequantizeLinear's layout, and that node's attributes."""
         index: Any = self.index
         lines = [np.moveaxis(index, n, -1)[(0,) * (index.ndim - 1)] for n in range(index.ndim)]
         runs = [int((line == line[0]).sum()) for line in lines]
@@ -84,11 +85,11 @@ def folded(op: Any, given: list[Any]) -> list[Stored]:
 
 
 def grid(low: np.ndarray, high: np.ndarray, count: int) -> tuple[Any, Any, dict[str, Any]]:
-    """The scale, zero point and levels of a FakeQuantize's range. A symmetric one is signed."""
+    """The scale, zero point and integer range of a FakeQuantize. A symmetric range is signed."""
     low, high = np.broadcast_arrays(low.astype(float), high.astype(float))
     scale = np.where(high == low, np.finfo(np.float32).eps, (high - low) / (count - 1))
     zero_point = -low / scale
-    # Tools put zero on a level, but a range in float16 is off by up to an eighth of one.
+    # Tools make the zero point an integer, but a float16 range moves it by up to an eighth.
     is_whole = np.abs(zero_point - zero_point.round()) < count / 2000
     zero_point = np.where(is_whole, zero_point.round(), zero_point)
     least = -(count // 2) if (zero_point == count // 2).all() else 0
@@ -98,7 +99,8 @@ def grid(low: np.ndarray, high: np.ndarray, count: int) -> tuple[Any, Any, dict[
 
 
 def float_grid(scale: np.ndarray, shift: np.ndarray, kind: str) -> tuple[Any, Any, dict[str, Any]]:
-    """The same of a FakeConvert, which rounds `x * scale - shift` to a float type."""
+    """The scale, zero point and type of a FakeConvert, which rounds `x * scale - shift` to a
+    float."""
     scale, shift = np.broadcast_arrays(scale.astype(float), shift.astype(float))
     return 1 / scale, -shift, {"dtype": _FLOAT_LEVELS[kind], "low": None, "high": None}
 

@@ -1,4 +1,5 @@
-"""The `.xml` form. Its own operators run, and an ONNX description of them gives the layers."""
+"""The `.xml` form. OpenVINO runs the file itself, and an ONNX description of it gives the
+layers."""
 
 from __future__ import annotations
 
@@ -42,14 +43,14 @@ class XmlFile(OnnxFile):
             raise InputError(f"{path} keeps its weights in {side_file}, which is missing")
         if len(weights) < needed:
             raise InputError(
-                f"{side_file} has {len(weights):,} bytes, and {path.name} needs {needed:,}. It is "
-                "cut off, or belongs to another model."
+                f"{side_file} has {len(weights):,} bytes, but {path.name} needs {needed:,}. It is "
+                "truncated, or belongs to another model."
             )
         model = _parsed(xml, weights, path.name)
         if model.get_variables():
             raise InputError(
-                f"{path} keeps a state from one call to the next, so a batch's result would depend "
-                "on those before it. Convert the model without one."
+                f"{path} keeps state from one call to the next, so a batch's result would depend "
+                "on earlier batches. Convert the model without state."
             )
         view, ports = described(model)
         own: dict[str, Any] = {"xml": xml, "weights": weights, "ports": ports}
@@ -82,7 +83,7 @@ def _runnable(file: XmlFile) -> Any:
         return ov.opset13.fake_quantize(source, low, high, low, high, levels).output(0)
 
     def replaced(name: str) -> Any:
-        """Levels are forced ahead of their FakeQuantize, without which no kernel is in integers."""
+        """A quantized tensor is forced before its FakeQuantize, which integer kernels need."""
         place = file.ports[name]
         op, port = ops[place.op], ops[place.op].output(place.output)
         if op.get_type_name() != "Parameter" or given[name] != name:
@@ -101,7 +102,7 @@ def _runnable(file: XmlFile) -> Any:
 
 
 class XmlTapper(Tapper):
-    """A FakeQuantize takes and gives real numbers, and its levels never show."""
+    """A FakeQuantize reads and writes real numbers, so its integers are never visible."""
 
     def as_stored(self, point: TapPoint, tensor: Tensor) -> np.ndarray | None:
         return super().as_stored(replace(point, qparams=None), tensor)
@@ -118,7 +119,8 @@ class XmlModel(OnnxModel):
         super().__init__(file)
         self._backend = built_in("openvino")  # type: ignore[assignment]
         notes = (it.value for it in file.proto.metadata_props if it.key == PROVENANCE_KEY)
-        for noted in map(Provenance.from_json, notes):  # unless it was quantized since
+        # The saved provenance holds unless the model was quantized since.
+        for noted in map(Provenance.from_json, notes):
             if noted.precision == self.provenance.precision:
                 self.provenance = noted
 
@@ -130,7 +132,7 @@ class XmlModel(OnnxModel):
         return len(self.file.weights)
 
     def simulation(self) -> XmlModel:
-        """Without the step that turns its FakeQuantize nodes into integer kernels."""
+        """The model without the pass that turns its FakeQuantize nodes into integer kernels."""
         properties = {"LP_TRANSFORMS_MODE": False}
         return self.with_runtime(replace(built_in("openvino"), properties=properties))  # type: ignore[type-var]
 
@@ -151,7 +153,7 @@ def _weight_bytes(path: Path, xml: bytes) -> int:
         raise InputError(f"cannot read {path} as XML: {error}") from error
     if root.tag.lower() != "net" or root.find("layers/layer[@type='Result']") is None:
         raise InputError(
-            f"{path} is XML, but no OpenVINO model: those have a <net> of layers, with a Result"
+            f"{path} is XML, but not an OpenVINO model, which needs a <net> of layers with a Result"
         )
     return max(ends, default=0)
 

@@ -1,7 +1,7 @@
 """Describes an OpenVINO model as an ONNX graph, which gives its layers, weights and quantizers.
 
-The description is never run. An operator keeps its own type unless the readers of ONNX know it
-by another, and has only the attributes that they read.
+The description is never run. An operator keeps its OpenVINO type unless our ONNX readers know it by
+another name, and it has only the attributes that they read.
 """
 
 from __future__ import annotations
@@ -40,15 +40,15 @@ _BEFORE_BIAS = "/WithoutBiases"  # added to the name of an ONNX node
 class Port(NamedTuple):
     """Where a tensor of the description is in the model."""
 
-    op: int  # among the ordered operators
+    op: int  # its position among the ordered operators
     output: int
-    is_levels: bool = False  # inside a FakeQuantize
-    is_rescaled: bool = False  # that gives another range than it takes
+    is_levels: bool = False  # whether it is the integers inside a FakeQuantize
+    is_rescaled: bool = False  # whether that node's output range differs from its input range
 
 
 def described(model: Any) -> tuple[ir.Model, dict[str, Port]]:
     view = _View(model)
-    # The converter keeps an ONNX file's notes, but not its layer ids.
+    # OpenVINO's converter keeps an ONNX file's metadata, but not its layer ids.
     kept = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info("framework") else {}
     notes = {key: str(it.value) for key, it in kept.items()} | {NOTES_OF_OTHER_TOOLS[0]: "openvino"}
     return ir.Model(view.graph, ir_version=10, metadata_props=notes), view.ports
@@ -61,7 +61,8 @@ class _View:
         self._positions = {op: n for n, op in enumerate(model.get_ordered_ops())}
         self._stored: dict[Any, Stored] = {}
         self._values: dict[Any, ir.Value] = {}
-        self._factors: dict[Any, np.ndarray] = {}  # by which a tool has scaled a tensor's channels
+        # The factors by which a tool scaled a tensor's channels.
+        self._factors: dict[Any, np.ndarray] = {}
         for op in self._positions:
             given = [self._stored.get(port) for port in op.input_values()]
             self._stored |= zip(op.outputs(), folded(op, given), strict=False)
@@ -88,17 +89,17 @@ class _View:
             )
             self._node("LayerNormalization", [self._value(ports[0]), gain, shift], parts)
         elif kind == "Mul" and stored[1] and _is_smoothing(op):
-            # The weights that read it hold the inverse, so it is no layer.
-            if name.endswith(_SMOOTHING):  # the provenance tells of ours
+            # The next layer's weights hold the inverse factors, so this is not a layer.
+            if name.endswith(_SMOOTHING):  # our own factors are recorded in the provenance
                 self._factors[op.output(0)] = stored[1].values.ravel()
             self._node("Identity", [self._value(ports[0])], [op], name.replace("/", "|"))
         else:
             for port, own in zip(ports, stored, strict=True):
-                if own and own.values.size == 1:  # a lone number is no weight
+                if own and own.values.size == 1:  # a scalar is not a weight
                     self._stored[port] = own.moved(np.squeeze)
             is_table = kind == "Gather" and stored[0] and not stored[1]
             if is_table and not stored[0].name.endswith(".weight"):
-                # So named, it goes by its layer. NNCF drops a table's own name.
+                # NNCF drops a table's name, so name it after its layer.
                 owner = it[1] if (it := re.match(r"__module\.(.+?)/", name)) else f"{name}::table"
                 self._stored[ports[0]] = replace(stored[0], name=f"{owner}.weight")
             inputs = list(map(self._value, ports[:4] if kind == "Attention" else ports))
@@ -132,7 +133,8 @@ class _View:
             self._factors[op.output(0)] = self._factors[source]
 
     def _add_weighted(self, op: Any, weight: Stored) -> None:
-        """With its bias, which is an Add of its own."""
+        """Add a conv or a matrix product together with its bias, which OpenVINO stores as a
+        separate Add."""
         kind, own, parts = _kind(op), op.get_attributes(), [op]
         source, attributes = op.input_value(0), dict[str, Any]()
         factors = self._factors.get(source)
@@ -158,7 +160,8 @@ class _View:
         self._node(kind, [self._value(source), value, bias], parts, **attributes)
 
     def _vector(self, parts: list[Any], kind: str, axis: int, name: str = "") -> ir.Value | None:
-        """If the only reader of the last part applies a vector along an axis, it joins them."""
+        """If the last part's only reader applies a vector along an axis, add that reader to `parts`
+        and return the vector."""
         reader, *others = [it for it in _readers(parts[-1]) if _kind(it) != "Shape"] or parts[-1:]
         found = [self._stored[port] for port in reader.input_values() if port in self._stored]
         if others or _kind(reader) != kind or not found or _is_smoothing(reader):
@@ -171,7 +174,8 @@ class _View:
         return self._emit(replace(found[0].moved(np.ravel), name=name or found[0].name))
 
     def _node(self, kind: str, inputs: Any, parts: list[Any], name: str = "", **own: Any) -> None:
-        """It has the name of its last part, but the converter gives that an output's name."""
+        """Add a node named after its last part, unless the converter renamed that part after an
+        output."""
         first, last = parts[0], parts[-1]
         if last.friendly_name in last.output(0).names and "Result" in map(_kind, _readers(last)):
             name = name or first.friendly_name.removesuffix(_BEFORE_BIAS)
@@ -182,7 +186,8 @@ class _View:
         self.graph.append(node)
 
     def _new_value(self, port: Any) -> ir.Value:
-        """Of its several names it takes the one that goes with its writer's."""
+        """A value for the port. Of the port's names, it takes the one that matches its writer's
+        name."""
         op, shape = port.get_node(), port.partial_shape
         own, number = op.friendly_name, port.get_index()
         names = sorted(
@@ -217,7 +222,7 @@ class _View:
         elif not (
             is_real and stored.values.ndim > 1 and stored.values.dtype in (np.int8, np.uint8)
         ):
-            return value  # otherwise they are levels, whose product is scaled further on
+            return value  # otherwise they are quantized weights whose product is scaled later
         result = self._inner(DEQUANTIZE, f"{value.name}::dequantized", inputs, attributes)
         result.dtype, result.shape = ir.DataType.FLOAT, value.shape
         return result
@@ -247,6 +252,6 @@ def _readers(op: Any) -> list[Any]:
 
 
 def _is_smoothing(op: Any) -> bool:
-    """NNCF's SmoothQuant and AWQ, or our own factors for the channels."""
+    """Whether the operator is a channel scaling from NNCF's SmoothQuant or AWQ, or from our own."""
     ours = (f"{name}_Mul" for name in op.input_value(0).names)
     return op.friendly_name.endswith((*_SMOOTHING, *ours))

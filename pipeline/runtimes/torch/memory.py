@@ -1,4 +1,4 @@
-"""The bytes that a torch model's tensors really occupy, in all and by layer."""
+"""The bytes that a torch model's tensors really occupy, in total and by layer."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from pipeline.profiling.ops.torch_trace import Recording, live_bytes
 from pipeline.runtimes.readings import LayerUsage
 
 TorchModel = EagerModel | GraphModel
-Levels = Mapping[Key, tuple[int, int | None]]  # of a layer: at its end, and the most inside it
+# For each layer: the bytes held at its end, and at its peak.
+Levels = Mapping[Key, tuple[int, int | None]]
 _BY_ROWS = "crow_indices", "col_indices", "values"
 _BY_COLUMNS = "ccol_indices", "row_indices", "values"
 _SPARSE_PARTS = {
@@ -43,10 +44,11 @@ def weight_bytes(module: nn.Module, device: str) -> int:
 
 
 def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsage]:
-    """In running order, and then the modules whose weights nothing reads."""
+    """The layers in running order, followed by the modules whose weights are never read."""
     meter = FromProfiler() if model.device == "cpu" else FromGauge(gauge_of(model.device))
     rows: dict[Key, LayerUsage] = {}
-    unread: dict[int, tuple[str, Tensor]] = {}  # each goes to the first layer that reads it
+    # Each weight counts for the first layer that reads it.
+    unread: dict[int, tuple[str, Tensor]] = {}
     tally = Tally()
 
     def around(scope: Scope, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -63,13 +65,13 @@ def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsa
         return result
 
     with model.scoped_call(batch, around) as call, torch_threads(threads):
-        call()  # as the warm-up
+        call()  # a warm-up
         rows.clear()
         unread |= {id(t): (path, t) for path, t in _held(model.module, model.device)}
         levels = meter.run(call)
     for key, row in rows.items():
         row.live_bytes, row.activation_bytes = levels.get(key, (None, None))
-    # A tensor that no call was seen to read goes by the path of its module.
+    # A tensor that no call was seen to read is listed under the path of its module.
     rest = [(path, tally.add([tensor])) for path, tensor in unread.values()]
     packed = model.packed_bytes() if isinstance(model, EagerModel) else {}
     rest += [(name.rpartition(".")[0], size) for name, size in packed.items()]
@@ -87,13 +89,13 @@ def _held(root: nn.Module, device: str) -> Iterator[tuple[str, Tensor]]:
         for name, value in vars(module).items():
             held = list(value.values()) if isinstance(value, dict) else value
             for item in held if isinstance(held, list | tuple) else [held]:
-                # `meta` has a graph's notes, with stand-ins for tensors.
+                # `meta` holds a graph's metadata, whose tensors are fake.
                 if name != "meta" and isinstance(item, Tensor):
                     yield from [(path, item)] if item.device.type == device_type(device) else ()
 
 
 class FromProfiler:
-    """What one call holds during each of its layers, and as the layer ends."""
+    """Measures what a call holds during each layer and at its end, with torch's profiler."""
 
     _recording: Recording | None = None
 
@@ -116,7 +118,7 @@ class FromProfiler:
 
 
 class FromGauge:
-    """The same on a GPU, where the profiler misses releases between operators."""
+    """Measures the same from a GPU's allocator, since there the profiler misses some releases."""
 
     def __init__(self, gauge: Gauge) -> None:
         self._gauge, self._before = gauge, 0
@@ -133,7 +135,7 @@ class FromGauge:
         self._levels[key] = max(at_end, watch.end_bytes - self._before), known
 
     def run(self, call: Callable[[], Any]) -> Levels:
-        gc.collect()  # or garbage from before could be freed in the middle of the call
+        gc.collect()  # otherwise older garbage could be freed during the call
         self._before, self._levels = self._gauge.in_use(), {}
         call()
         return self._levels
@@ -150,7 +152,7 @@ class Tally:
         return sum(self._add(part) for tensor in tensors for part in _parts(tensor))
 
     def _add(self, tensor: Tensor) -> int:
-        if tensor.is_mkldnn:  # it shows no storage
+        if tensor.is_mkldnn:  # an MKL-DNN tensor exposes no storage
             storage, capacity, view = id(tensor), tensor.nbytes, None
         else:
             own, view = tensor.untyped_storage(), (tensor.storage_offset(), tensor.numel())
@@ -166,7 +168,8 @@ def bytes_of(value: Any) -> int:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Also those inside objects, such as a cache of keys and values. Modules are not entered."""
+    """All tensors in a value, also inside objects such as a key-value cache, but not inside
+    modules."""
     found, seen, waiting = [], set(), [value]
     while waiting:
         item = waiting.pop()
@@ -185,7 +188,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _parts(tensor: Tensor) -> Iterator[Tensor]:
-    if hasattr(tensor, "__tensor_flatten__"):  # it reports the float type that it stands for
+    # A tensor subclass reports the float type that it imitates.
+    if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _parts(getattr(tensor, name))
     elif tensor.layout in _SPARSE_PARTS:

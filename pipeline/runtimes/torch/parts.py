@@ -1,4 +1,4 @@
-"""A module of a torch model, or the nodes that are left of it, with its real arguments."""
+"""Isolates a module of a torch model, or its nodes in a graph, together with its real arguments."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class ModuleCall:
         return versions != [(id(t), t._version) for t in tensors_in((call.args, call.keywords))]
 
 
-Part = Callable[[Any, Batch], ModuleCall]  # it also finds the module in another process's copy
+Part = Callable[[Any, Batch], ModuleCall]  # it can find the module in another process's copy too
 
 
 def find_part(model: TorchModel, path: str, call: int, batch: Batch) -> Part:
@@ -79,12 +79,13 @@ def measure_part(
 ) -> tuple[Timing, Usage]:
     call, launch = part(model, batch), Launch(threads, model.device)
     with (
-        torch.inference_mode(False),  # whose tensors do not show that they were written to
+        torch.inference_mode(False),  # inference tensors do not record that they were written to
         frozen(call.module, fast_attention=True),
         torch_threads(threads),
     ):
         subject = torch_subject([call.fresh()], launch)
-        if call.changes_arguments():  # each call gets its own, copied before the clock starts
+        # Each call gets fresh arguments, copied before the clock starts.
+        if call.changes_arguments():
             time = subject.timer.time
             subject.timer.time = lambda *_: time(call.fresh(), 1)  # type: ignore[method-assign]
         timing = time_side_by_side({"": subject}, budget, launch)[""]
@@ -100,7 +101,7 @@ def called_module(own_path: str, call: int, model: EagerModel, batch: Batch) -> 
     def keep(_: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         found.append(_copied(args, kwargs, model.module) if len(found) == call else None)
 
-    # Ahead of the module's own hooks, which will run again.
+    # This runs before the module's own hooks, since those will run again when it is measured.
     with module.register_forward_pre_hook(keep, with_kwargs=True, prepend=True):
         model.run(batch)
     require_call(own_path, call, len(found))
@@ -110,7 +111,7 @@ def called_module(own_path: str, call: int, model: EagerModel, batch: Batch) -> 
 def traced_module(
     graph_path: str, path: str, call: int, model: EagerModel, batch: Batch
 ) -> ModuleCall:
-    """One that `torch.fx` has traced through. `path` is relative to the graph."""
+    """Isolate a module that `torch.fx` has traced through. `path` is relative to the graph."""
     whole = called_module(graph_path, 0, model, batch)
     assert isinstance(whole.module, GraphModule)
     placed = places(whole.module)
@@ -166,7 +167,8 @@ def _cut(
 def _copied(
     args: Sequence[Any], kwargs: dict[str, Any], root: nn.Module
 ) -> tuple[list[Any], dict[str, Any]]:
-    """One tensor that is given twice stays one, since attention checks for that."""
+    """Copy the arguments. A tensor that is given twice stays one object, since attention checks
+    that."""
     memo: dict[int, Any] = {id(item): item for item in (*root.modules(), *root.parameters())}
 
     def copied(value: Any) -> Any:

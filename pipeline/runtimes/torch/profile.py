@@ -1,8 +1,8 @@
 """Profiles a torch model by layer, without touching the call that is measured.
 
 Hooks and ranges around layers would cost time, and switch off fused kernels. So the steps are the
-plain call that `latency` times. One more call, never timed, runs with every torch function in a
-mark. It makes the same operators in the same order, and lends them its layers and shapes.
+plain call that `latency` times. One more call, which is not timed, marks every torch function with
+its layer. It runs the same operators in the same order, so its layers and shapes are copied over.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ def _describe(model: Model, batch: Batch, maker: EventMaker) -> list[Event]:
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
-    """`torch.compile` would compile the marks. Importing it only to switch it off is slow."""
+    """Turn off `torch.compile`, which would compile the marks. It is not imported just for that."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
@@ -105,8 +105,8 @@ def _window(trace: dict[str, Any], described: Sequence[Event], maker: EventMaker
         for call, known in calls:
             if known is None and call.op.name != DEVICE_WORK:
                 window.not_measured["layer"] = (
-                    f"it runs other operators when its layers are watched, such as {call.op.name}; "
-                    "a compiled or random part does that"
+                    f"the model runs different operators, such as {call.op.name}, when its layers "
+                    "are observed. A compiled or random part of a model does that"
                 )
             events += maker.measured(known or maker.describe(_NO_SCOPE, call.op), call)
         window.steps.append([*events, maker.remainder(NO_LAYER, step.mark.host_ns, events)])
@@ -115,8 +115,8 @@ def _window(trace: dict[str, Any], described: Sequence[Event], maker: EventMaker
 
 
 def _matched(step: Step, described: Sequence[Event]) -> Iterator[tuple[Call, Event | None]]:
-    """Where the two runs differ, only their common start and end are paired. Between those, one
-    conv cannot be told from the next."""
+    """Pair the timed operators with the marked ones. If the two runs differ, only their common
+    start and end are paired, since in between one conv cannot be told from the next."""
     own = [call for call in step.calls if call.op.name != DEVICE_WORK]
     pairs: dict[int, Event] = {}
     for calls, events in (own, described), (own[::-1], described[::-1]):

@@ -49,7 +49,7 @@ class TorchRuntime(Runtime):
     layer_memory = staticmethod(memory.layer_memory)
 
     def with_options(self, **options: Any) -> TorchRuntime:
-        return self  # they are meant for the ONNX models beside these
+        return self  # these options are meant for the ONNX models in the same analysis
 
     def require_device(self, device: str) -> None:
         devices.require_torch_device(device)
@@ -82,14 +82,14 @@ class TorchRuntime(Runtime):
                 yield call
         except Exception:
             if model.device == "cpu":
-                model.run(batch)  # it fails again, and says where
+                model.run(batch)  # the ordinary run fails again, with an error that names the layer
             raise
 
     def package_loader(self, package: nn.Module, folder: Path) -> Callable[[], nn.Module]:
-        """By `torch.save`, since a plain pickle gives each view a storage of its own: tied weights
-        would count twice, and cuDNN would pack an LSTM's weights again at every call."""
+        """Uses `torch.save`, since a plain pickle gives each view its own storage. Tied weights
+        would then count twice, and cuDNN would pack an LSTM's weights again on every call."""
         if forms.is_lost_in_pickling(package):
-            raise InputError("a model that torch.ao has converted does not survive pickling")
+            raise InputError("a model that torch.ao has converted cannot be pickled")
         is_exported = isinstance(package, GraphModule) and is_exported_graph(package)
         how = SimpleNamespace(__name__="", Pickler=_GraphPickler if is_exported else _Pickler)
         torch.save(package, path := folder / "module.pt", how, cloudpickle.DEFAULT_PROTOCOL)
@@ -103,16 +103,16 @@ class TorchRuntime(Runtime):
 
     def kernels(self, model: TorchModel) -> Kernels:
         raise NotMeasuredError(
-            "torch imitates its quantization on float kernels. Export it to ONNX"
+            "torch only imitates this model's quantization, on float kernels. Export it to ONNX"
             if model.simulated
-            else "torch runs it, and has no graph of its kernels. Export it to ONNX, or use "
-            "profile_ops"
+            else "torch does not list a model's kernels. Export it to ONNX, or use profile_ops"
         )
 
     def memory(self, model: TorchModel, batch: Batch, threads: int) -> Usage:
         with self.timed_call(model, batch, threads) as call:
             activations = measure_peak(lambda: call, model.device)
-            weights = memory.weight_bytes(model.module, model.device)  # with what it has cached
+            # Measured after the run, to include cached tensors.
+            weights = memory.weight_bytes(model.module, model.device)
         usage = Usage(weights, bytes_of(model.bind(batch)), activations)
         return replace(usage, default_peak_bytes=usage.peak_bytes)
 
@@ -124,8 +124,8 @@ RUNTIME = TorchRuntime
 def _compiled(forward: Callable[..., Any], options: dict[str, Any]) -> Iterator[Callable[..., Any]]:
     from torch._dynamo import config
 
-    # Models of one class share a limit on recompiles, past which they silently run eagerly. And
-    # by default a second batch size would get slower code, made for any size.
+    # Models of one class share a limit on recompiles, past which they silently run eagerly. And by
+    # default, a second batch size would get slower code that works for any size.
     with config.patch(recompile_limit=_RECOMPILES, suppress_errors=False):
         yield torch.compile(forward, **{"dynamic": False, **options})
 
@@ -134,12 +134,14 @@ def _if_compiled(prepare: Callable[..., Sequence[Call]], calls: Sequence[Call]) 
     from torch._dynamo.utils import counters
 
     if not counters["stats"]["unique_graphs"]:
-        raise InputError("torch.compile compiled nothing, so this would be eager time")
+        raise InputError(
+            "torch.compile compiled nothing, so the timing would be that of the eager model"
+        )
     return prepare(calls)
 
 
 class _Pickler(cloudpickle.Pickler):
-    """torch refuses a parametrized module, as with weight norm, since it made that class itself."""
+    """Pickles parametrized modules, such as those with weight norm, which torch itself refuses."""
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, nn.Module) and nn.utils.parametrize.is_parametrized(item):
@@ -148,7 +150,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _GraphPickler(_Pickler):
-    """An exported graph goes as its code, since torch would trace it anew on loading, and fail."""
+    """Pickles an exported graph as its code, since torch would trace it again on loading, and
+    fail."""
 
     def reducer_override(self, item: Any) -> Any:
         if not isinstance(item, GraphModule):
@@ -162,8 +165,9 @@ class _GraphPickler(_Pickler):
 
 
 def _module(source: str, scope: dict[str, Any], state: dict[str, Any], ops: set[str]) -> nn.Module:
-    importlib.import_module("torch.ao.quantization.fx._decomposed")  # it registers PT2E's operators
-    for name in ops:  # one that only the parent has registered must fail the load, not the timing
+    # This registers PT2E's operators.
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+    for name in ops:  # an unregistered operator must fail the load, not the timing
         attrgetter(name)(torch.ops)
     exec(source, scope)
     module = nn.Module()

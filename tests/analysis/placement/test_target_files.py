@@ -7,7 +7,8 @@ import pytest
 
 import pipeline
 from pipeline.analysis.placement.facts import FACTS
-from pipeline.analysis.placement.target import load_target
+from pipeline.analysis.placement.rules import Rule
+from pipeline.analysis.placement.target import Target, load_target
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.dag.check import check
 from tests.analysis.placement.graphs import deploy, devices, graph
@@ -168,6 +169,15 @@ def test_an_attribute_is_still_read_where_a_later_opset_makes_it_an_input(call, 
     ]
 
 
+def test_a_reason_can_state_the_values_of_facts():
+    rule = {"fact": "rank", "max": 1, "reason": "ranks {input_ranks}, {no_fact}"}
+    target = {"name": "a", "accelerator": {"Add": [rule]}}
+
+    placed = row(deploy(graph("y = Add(x, b)", b=[1.0] * 8), target=target), "placement")
+
+    assert placed["reason"].endswith("ranks 4 and 1, {no_fact}")
+
+
 def test_any_attribute_can_be_bounded_also_at_its_default():
     def place(call, **bound):
         target = {"name": "a", "accelerator": {"Pad": [{"fact": "attribute.mode", **bound}]}}
@@ -192,7 +202,7 @@ def test_every_fact_can_be_asked_of_any_operator(shape):
 
 
 def test_the_manual_names_every_fact_and_key():
-    manual = (Path(__file__).parents[3] / "docs" / "targets.md").read_text(encoding="utf-8")
-    keys = type(load_target("nnapi")).model_fields
+    manual = (Path(__file__).parents[3] / "docs" / "reference.md").read_text(encoding="utf-8")
+    keys = (*Target.model_fields, *Rule.model_fields)
 
-    assert [name for name in (*FACTS, *keys) if f"`{name}`" not in manual] == []
+    assert [name for name in (*FACTS, *keys) if not re.search(f"`{name}[`.]", manual)] == []

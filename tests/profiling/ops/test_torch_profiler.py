@@ -9,7 +9,6 @@ from torch import nn
 import pipeline
 from pipeline.profiling import TorchProfiler
 from tests.helpers import row, rows
-from tests.manual.pages import example
 
 X = torch.ones(4, 4)
 
@@ -20,16 +19,23 @@ def kernels(result):
     }
 
 
-def test_the_documented_loop_counts_its_active_steps_and_both_passes(capsys):
-    code = {}
-    exec(example("profiling", "python"), code)
+def test_a_scheduled_loop_counts_its_active_steps_and_both_passes():
+    model, schedule = nn.Linear(64, 8), {"skip_first": 1, "warmup": 1, "active": 2, "repeat": 2}
 
-    result = code["profiler"].result()
+    with TorchProfiler(schedule=schedule) as profiler:
+        for batch in torch.randn(10, 32, 64):
+            with profiler.profile("forward"):
+                loss = model(batch).sum()
+            with profiler.profile("backward"):
+                loss.backward()
+            profiler.step()
+
+    result = profiler.result()
     forward, backward = (row(result, "actions", action=name) for name in ("forward", "backward"))
     assert (result.summary["steps"], result.summary["cycles"], forward["count"]) == (4, 2, 4)
     assert forward["flops"] == backward["flops"] == 2 * 32 * 64 * 8  # the input needs no gradient
     assert sum(r["share"] for r in rows(result, "actions")) == pytest.approx(1)
-    assert "aten::linear" in capsys.readouterr().out
+    assert "aten::linear" in profiler.summary()
     assert not torch.autograd._profiler_enabled()
 
 

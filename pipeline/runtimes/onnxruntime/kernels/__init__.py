@@ -1,1 +1,1 @@
-"""Which kernel onnxruntime gives each layer, why, and whether it computes exactly."""
+"""Which kernel onnxruntime gives each layer, why, and whether the kernel computes exactly."""

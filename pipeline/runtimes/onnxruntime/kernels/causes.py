@@ -21,11 +21,11 @@ from pipeline.runtimes.onnxruntime.session_setup import as_entry
 from pipeline.runtimes.onnxruntime.sessions import CPU, CUDA, runtime_prefers_uint8, setup_of
 from pipeline.runtimes.readings import Cause
 
-_UNPACKS = "so each run unpacks all the weights, and one token takes several times float's time"
+_UNPACKS = "so every run unpacks all the weights, which is several times slower than float"
 CAUSES = {
     "provider": Cause(
-        "the CUDA provider has no integer kernels for layers between quantizers",
-        "Run it with provider: TensorRT or on the CPU, or ship a float16 model to this GPU.",
+        "the CUDA provider has no integer kernels for QDQ layers",
+        "Run the model with provider=TensorRT or on the CPU, or ship a float16 model to this GPU.",
     ),
     "not_optimized": Cause(
         "the session options turn off the fusion of quantizers into integer kernels",
@@ -33,39 +33,42 @@ CAUSES = {
     ),
     "no_kernel": Cause(
         "onnxruntime has no integer kernel for this operator",
-        "Let these layers compute on floats, so that nothing is unpacked at each run: a recipe "
-        "override with activations: {arithmetic: float}, or nodes_to_exclude in quantize_static.",
+        "Let these layers compute in float, so that nothing is dequantized on every run. Use a "
+        "recipe override with activations: {arithmetic: float}, or nodes_to_exclude in "
+        "quantize_static.",
     ),
     "float_input": Cause(
-        "the weights are quantized but the input is not, so they are unpacked at each run",
-        "This saves space and no time. For speed, quantize the activations too.",
+        "the weights are quantized but the input is not, so every run dequantizes the weights",
+        "This saves space but not time. For speed, quantize the activations too.",
     ),
     "float_output": Cause(
         "the output is not quantized, and the integer kernel can only write integers",
-        "Put a quantizer straight after these layers, before any activation but a ReLU.",
+        "Put a quantizer directly after these layers. Only a ReLU may come between.",
     ),
     "shared_output": Cause(
-        "the float output is also read by something other than one quantizer",
-        "Give every reader the same quantized tensor, and do not make the float one an output.",
+        "the integer kernel needs one quantizer as the output's only reader, and there are others",
+        "Give every reader the same quantized tensor, and do not make the float tensor an output "
+        "of the model.",
     ),
     "clamp": Cause(
-        "a ReLU or Clip before the output's quantizer cuts into that quantizer's range",
-        "Use asymmetric activations, whose range starts at zero and does the ReLU's work: "
+        "a ReLU or Clip follows the layer, and it cannot be fused because the output's quantizer "
+        "covers a wider range",
+        "Use asymmetric activations, whose range starts at zero and so replaces the ReLU: "
         "recipe.activations.symmetric=false, or ActivationSymmetric=False in quantize_static.",
     ),
     "activation_type": Cause(
-        "the input or output has 16 bits, or another type than 8-bit integers",
+        "the integer kernel needs 8-bit integers, and the input or output has another type",
         "Use 8-bit activations, or leave these layers float. Ignore this if the model is meant "
         "for other hardware.",
     ),
     "signed_activations": Cause(
-        "the input or output is int8, and this kernel needs uint8 (on x86, onnxruntime changes "
-        "the type itself only where a tensor has one reader)",
+        "the integer kernel needs uint8, and the input or output is int8 (on x86, onnxruntime "
+        "converts a tensor by itself only if it has a single reader)",
         "Use uint8 activations: recipe.activations.symmetric=false, or activation_type=QUInt8 in "
         "quantize_static. Ignore this if the model is meant for other hardware.",
     ),
     "activation_axis": Cause(
-        "the input or output has a scale for each channel",
+        "the integer kernel needs one scale, and the input or output has a scale for each channel",
         "Quantize activations with one scale for each tensor.",
     ),
     "weight_type": Cause(
@@ -74,12 +77,12 @@ CAUSES = {
     ),
     "float_bias": Cause(
         "the bias is float, and an integer Gemm needs it as int32",
-        "Quantize the bias to int32, with the input's scale times the weights'.",
+        "Quantize the bias to int32, with a scale equal to the input scale times the weight scale.",
     ),
     "bias_scale": Cause(
-        "the bias's scale is not the input's scale times the weights'",
-        "Give each layer a bias of its own. An exporter may store equal biases, such as zeros, "
-        "once, and a quantizer then scales that one for the first layer only.",
+        "the bias's scale is not the input scale times the weight scale",
+        "Give each layer its own bias tensor. An exporter may store equal biases, such as zeros, "
+        "only once, and the shared bias then has the right scale only for the first layer.",
     ),
     "scaled_bias": Cause(
         "the Gemm has a bias, and an alpha or beta other than 1",
@@ -91,13 +94,13 @@ CAUSES = {
         is_by_design=True,
     ),
     "accuracy_level": Cause(
-        f"MatMulNBits has a kernel for 8 or 2 bits only at accuracy_level 4, {_UNPACKS}",
+        f"MatMulNBits has a fast kernel for 8 or 2 bits only at accuracy_level 4, {_UNPACKS}",
         "Set accuracy_level=4 on these nodes, or quantize with it. For a QDQ file, leave the "
         "session option session.qdq_matmulnbits_accuracy_level unset.",
     ),
     "group_index": Cause(
         f"MatMulNBits has no kernel for weights with a g_idx, {_UNPACKS}",
-        "Run GPTQ with static groups or without activation order, as recipe=int4 needs no g_idx.",
+        "Run GPTQ with static groups or without activation order. recipe=int4 needs no g_idx.",
     ),
     "float_zero_points": Cause(
         f"MatMulNBits has no kernel for float zero points, such as HQQ's, {_UNPACKS}",
@@ -120,7 +123,7 @@ _BIAS_TOLERANCE = 1e-2, 1e-6  # relative and absolute, as onnxruntime checks a b
 
 
 def causes_of(item: RunNode, op: str, model: OnnxModel) -> list[str]:
-    """Keys of CAUSES, for a quantized layer whose `op` runs on a float kernel."""
+    """The keys of CAUSES that explain why a quantized layer's `op` runs on a float kernel."""
     options = {key: as_entry(value) for key, value in setup_of(model).session_options.items()}
     is_unfused = options.get("graph_optimization_level") in ("disable", "basic")
     if item.node.op_type == "MatMulNBits":
@@ -133,7 +136,7 @@ def causes_of(item: RunNode, op: str, model: OnnxModel) -> list[str]:
         return ["not_optimized"]
     by_default = "0" if runtime_prefers_uint8("cpu") else "1"
     allows_int8 = options.get("session.qdqisint8allowed", by_default) == "1"
-    # The runtime makes a Gemm of a MatMul and the Add of its bias.
+    # The runtime fuses a MatMul and the Add of its bias into a Gemm.
     op = "Gemm" if item.node.op_type.endswith("Gemm") else op
     return list(_obstacles(item.node, op, allows_int8)) or ["unknown"]
 
@@ -185,7 +188,7 @@ def _obstacles(node: ir.Node, op: str, allows_int8: bool) -> Iterator[str]:
     if op == "Conv" and _has_stray_bias_scale(node):
         yield "bias_scale"
     if op == "Gemm" and ops.input_of(node, 2) is not None:
-        # With a 16-bit input a bias would not fit int32, so that cause stands for both.
+        # With a 16-bit input the bias would not fit int32, so `activation_type` covers it.
         if _dequantizer(node, 2) is None and types <= set(_BYTES):
             yield "float_bias"
         if any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
@@ -213,7 +216,7 @@ def _has_stray_bias_scale(node: ir.Node) -> bool:
 
 
 def _result(node: ir.Node) -> ir.Value:
-    """Its output, once that is back in the file's layout."""
+    """The node's output, after any reorder back to the file's layout."""
     reorders = (reader for reader in node.successors() if reader.op_type == "ReorderOutput")
     return next(reorders, node).outputs[0]
 

@@ -1,7 +1,7 @@
-"""Runs the integer kernels that may not compute what the file says beside exact twins.
+"""Runs each integer kernel that may be inexact beside an exact copy.
 
-With 128 added to int8 weights and their zero point, the same integers go through the uint8 × uint8
-kernel, which is exact on every processor. A MatMulNBits that rounds its input gets a twin that
+Adding 128 to int8 weights and their zero point sends the same integers through the uint8 × uint8
+kernel, which is exact on every processor. The copy of a MatMulNBits that quantizes its input
 multiplies in float.
 """
 
@@ -46,7 +46,7 @@ _IN_FLOAT32 = 1
 
 
 def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
-    """It starts no session unless the file itself gives cause."""
+    """No session is started unless the file has wide int8 weights or weight-only layers."""
     if not any(
         _has_wide_int8(node) or _is_weight_only(node) for node in model.written_graph.all_nodes()
     ):
@@ -70,8 +70,8 @@ def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
 
 def _why_not_measured(item: RunNode, graph: RunGraph) -> str | None:
     if item.node.graph is not graph.nodes[0].node.graph:
-        return "it is inside a branch or a loop"
-    return None if item.provider == CPU else "another provider than the CPU's runs it"
+        return "the layer is inside a branch or a loop"
+    return None if item.provider == CPU else "the layer does not run on the CPU provider"
 
 
 def _peak_at_risk(item: RunNode) -> int | None:
@@ -95,7 +95,8 @@ def _gap(kernel: ir.Node, row: InexactKernel) -> Gap:
 
 
 def _stays_signed(item: RunNode) -> bool:
-    """int8 × int8 is exact. But x86 would make uint8 of what a QuantizeLinear gives a float op."""
+    """Whether the kernel multiplies int8 × int8, which is exact. x86 may convert the int8 input of
+    a QDQ layer to uint8, so on another processor such a layer still counts as at risk."""
     first = ops.operand(item.node, 0)
     is_signed = any(value and value.dtype == _INT8 for value in (first.value, first.zero_point))
     is_final = runtime_prefers_uint8("cpu") or any(map(ops.is_integer_op, item.sources))
@@ -103,7 +104,7 @@ def _stays_signed(item: RunNode) -> bool:
 
 
 def _is_depthwise(node: ir.Node) -> bool:
-    """That kernel widens each product, and so is exact."""
+    """The depthwise kernel widens each product, so it cannot saturate."""
     weight = ops.operand(node, 1).value
     if node.op_type != "QLinearConv" or weight is None or weight.shape is None:
         return False
@@ -121,7 +122,7 @@ def _has_wide_int8(node: ir.Node) -> bool:
 
 
 def _is_weight_only(node: ir.Node) -> bool:
-    """onnxruntime makes a MatMulNBits of a product whose second operand alone is quantized."""
+    """onnxruntime turns a product into a MatMulNBits if only its second operand is quantized."""
     if node.op_type not in ("MatMul", "Gemm"):
         return node.op_type == "MatMulNBits" and is_integer_kernel(node)
     writers = (value and value.producer() for value in node.inputs[:2])
@@ -130,11 +131,12 @@ def _is_weight_only(node: ir.Node) -> bool:
 
 
 def _measure(model: OnnxModel, optimized: OnnxFile, gaps: dict[ir.Node, Gap], data: Data) -> None:
-    """The optimised graph runs as it is, so that the extra outputs change no kernel."""
+    """The already optimised graph runs with optimisation off, so the extra outputs change no
+    kernel."""
     setup = sessions.setup_of(model)
     options = {**setup.session_options, "graph_optimization_level": "disable"}
     setup, file = replace(setup, session_options=options), _with_twins(optimized, list(gaps))
-    # With threads given the weights are packed, as in the sessions that users run.
+    # Passing `threads` makes the session pack its weights, as users' sessions do.
     session = sessions.start_session(file, model.device, torch.get_num_threads(), setup)
     names = [f"{_result(node)}{suffix}" for node in gaps for suffix in (_EXACT, "")]
     is_brief = model.cache_names and all(gap.row.rounds_input for gap in gaps.values())
@@ -177,7 +179,7 @@ def _with_twins(file: OnnxFile, kernels: Sequence[ir.Node]) -> OnnxFile:
 
 
 def _add_unsigned(graph: onnx.GraphProto, value: ir.Value | None) -> str:
-    """The name of that int8 tensor plus 128. A zero point that is left out is 0."""
+    """Add a uint8 copy of an int8 tensor, and return its name. A missing zero point counts as 0."""
     name = f"{value.name if value else ''}::uint8"
     array = np.zeros((), np.int8) if value is None else constant(value)
     if array is not None:

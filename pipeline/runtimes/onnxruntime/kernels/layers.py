@@ -1,4 +1,4 @@
-"""For each call of each layer: the kernel that does its main work, and why it is not integer."""
+"""Finds each layer's main kernel on onnxruntime, and why it is not an integer kernel."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from pipeline.runtimes.onnxruntime.kernels.causes import (
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.readings import FloatKind, Kernels, LayerKernel, is_heavy
 
-_COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
+_COMPILED = "a provider compiles its part of the graph, so the kernels cannot be seen"
 
 
 def kernels(model: OnnxModel) -> Kernels:
@@ -56,7 +56,7 @@ def _counts(graph: RunGraph) -> dict[str, Any]:
 def _layer(
     items: Sequence[RunNode], graph: RunGraph, model: OnnxModel, counted: set[Any]
 ) -> tuple[ir.Node, LayerKernel]:
-    """With the file's node that it goes by."""
+    """The layer's row, with its main node in the file."""
     is_seen, own = graph.file is not None, [item for item in items if item.sources]
     verdicts = {
         item: _why_not_integer(item, model) if is_seen else Verdict(_COMPILED)
@@ -65,7 +65,8 @@ def _layer(
 
     def importance(item: RunNode) -> tuple[bool, ...]:
         """A layer counts as integer only if none of its quantized products falls back."""
-        gives_result = any(map(nodes.layer_outputs, item.sources))  # a Reshape, and not its Shape
+        # Prefers a Reshape to the Shape that feeds it.
+        gives_result = any(map(nodes.layer_outputs, item.sources))
         roles = item.role == "integer", item.role == "float", item.role == "other" and gives_result
         _, kind, causes = verdicts[item]
         heavy = is_heavy(ops.plain_op(_main_source(item)))
@@ -102,11 +103,11 @@ def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> Verdict | Non
         return None
     if op in nodes.WEIGHTED_OPS and (weight := source.inputs[1]):
         return float_product(weight)
-    is_fused_away = op not in item.node.op_type  # the Mul of a GELU, say
+    is_fused_away = op not in item.node.op_type  # such as the Mul of a GELU
     if is_fused_away and all(it.op_type in HAS_INTEGER_KERNEL for it in item.sources):
-        return Verdict("the values inside it are not quantized", "not_rounded")  # a SiLU
+        return Verdict("the tensors inside this layer are not quantized", "not_rounded")  # a SiLU
     if op not in HAS_INTEGER_KERNEL or is_fused_away:
-        return Verdict("onnxruntime has no static integer kernel for it", "no_integer_form")
+        return Verdict("onnxruntime has no static integer kernel for this layer", "no_integer_form")
     if None in input_quantizers(item.node, op):
         return Verdict("an input is not quantized", "not_rounded")
     is_rounded = output_quantizers(item.node)[0]
@@ -114,7 +115,8 @@ def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> Verdict | Non
 
 
 def _main_source(item: RunNode) -> ir.Node:
-    """Of those that were fused, the conv or matrix product, or else the one it is named after."""
+    """The main one of the fused nodes: the conv or matrix product, or else the kernel's
+    namesake."""
 
     def rank(source: ir.Node) -> tuple[bool, ...]:
         op = ops.plain_op(source)

@@ -1,4 +1,5 @@
-"""Starts a session together with the graph that it runs, each node under its layer's name."""
+"""Starts a session and reads the graph that it really runs, with each node under its layer's
+name."""
 
 from __future__ import annotations
 
@@ -44,7 +45,7 @@ class RunNode:
     role: Role
     sources: list[ir.Node]  # the nodes of the file whose work it does
     provider: str | None
-    # The calls that it computes, or that a conversion serves. The last is the layer's name.
+    # The layer calls that it computes, or that a conversion serves. The last one names the layer.
     members: tuple[Member, ...] = ()
 
     @property
@@ -61,16 +62,16 @@ class RunNode:
 @dataclass
 class RunGraph:
     session: Any  # its inputs have the file's names, and its outputs are in the file's order
-    # The optimised graph. None where a provider compiles its share, which cannot be looked into:
-    # `nodes` are then the file's own, and have no role but `other`.
+    # The optimised graph. None if a provider compiles its part, which cannot be inspected. `nodes`
+    # are then the file's own nodes, all with the role `other`.
     file: OnnxFile | None
-    nodes: list[RunNode]  # in running order, those of a subgraph after the node that holds it
+    nodes: list[RunNode]  # in running order. A subgraph's nodes follow the node that holds it
     tags: Tags
     folder: Path  # for scratch files
 
     @cached_property
     def by_name(self) -> dict[str | None, RunNode]:
-        """By the names that the session uses, as in its profile."""
+        """The nodes by the names that the session and its profile use."""
         return {item.node.name: item for item in reversed(self.nodes)}
 
     @cached_property

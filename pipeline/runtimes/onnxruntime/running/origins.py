@@ -1,4 +1,4 @@
-"""For each node of the optimised graph: the file's nodes whose work it does, and its layer."""
+"""Traces each node of the optimised graph back to the file's nodes that it computes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PASSES_ON = frozenset((*_PASSING.split(), *REORDERS, *COPIES, *ops.QUANTIZERS))
 
 
 class Tags:
-    """`file` is a copy, renamed so that the runtime's names show what each node came from.
+    """Tags the nodes and tensors in a copy of a file, so that optimised nodes show their origin.
 
     The runtime drops node metadata, but it builds most new names around old ones: `relu_nchwc`,
     `fc/MatMulAddFusion`. A file's own names may be empty, repeated or part of one another.
@@ -63,7 +63,8 @@ class Tags:
 def find_origins(
     run: Sequence[ir.Node], roles: Mapping[ir.Node, Role], tags: Tags
 ) -> dict[ir.Node, list[ir.Node]]:
-    """In the file's order. A node that the runtime made up has none, and nor has a quantizer."""
+    """The source nodes of each node, in the file's order. Quantizers and inserted nodes have
+    none."""
     owners = _named_owners(run, roles, tags)
     _add_expanded(owners, run, roles)
     _add_fused(owners, run, tags)
@@ -77,7 +78,7 @@ def find_origins(
 def _named_owners(
     run: Sequence[ir.Node], roles: Mapping[ir.Node, Role], tags: Tags
 ) -> dict[ir.Node, ir.Node]:
-    """For each node of the file, the one that is named after it or else after what it writes."""
+    """For each node of the file, the optimised node that is named after it or after its output."""
     owners: dict[ir.Node, ir.Node] = {}
     # A quantizer or a reshape that the runtime adds may be named after the layer that it serves.
     candidates = sorted((node for node in run if not ops.is_quantizer(node)), key=_passes_on)
@@ -95,7 +96,7 @@ def _named_owners(
         source = None if written is None else _earliest(written).producer()
         if source is not None and owners.setdefault(source, node) is node:
             renamed.append((source, node))
-    for source, node in renamed:  # `relu_nchwc` is a Conv, named after the ReLU that it took in
+    for source, node in renamed:  # `relu_nchwc` is a Conv, named after the ReLU that it absorbed
         owners.update(dict.fromkeys(_way_back(source, ops.plain_op(node), owners), node))
     return owners
 
@@ -103,7 +104,7 @@ def _named_owners(
 def _add_expanded(
     owners: dict[ir.Node, ir.Node], run: Sequence[ir.Node], roles: Mapping[ir.Node, Role]
 ) -> None:
-    """A kernel that has kept no name at all makes what the file's node after it reads."""
+    """Match a kernel that kept no name to the file's node that writes what its reader reads."""
     first_source = {node: source for source, node in reversed(owners.items())}
     for node in reversed(run):
         if node in first_source or roles[node] not in ("integer", "float"):
@@ -118,9 +119,10 @@ def _add_expanded(
 
 
 def _add_fused(owners: dict[ir.Node, ir.Node], run: Sequence[ir.Node], tags: Tags) -> None:
-    """A node that is gone was merged into one before it, or one after it, or was not needed."""
+    """Assign each vanished node to the kernel before or after it that absorbed it, if there is
+    one."""
     position = {node: number for number, node in enumerate(run)}
-    writers = {  # of each of the file's tensors that still exists
+    writers = {  # the writer of each of the file's tensors that still exists
         _earliest(own): _earliest(value).producer()
         for node in run
         for value in node.outputs
@@ -133,14 +135,14 @@ def _add_fused(owners: dict[ir.Node, ir.Node], run: Sequence[ir.Node], tags: Tag
         inputs = [_earliest(value) for value in source.inputs if value is not None]
         merged = (value for value in inputs if value not in writers and value.producer() in owners)
         before = [owners[value.producer()] for value in merged if len(_readers(value)) == 1]  # type: ignore[index]
-        # Of two convs that feed an Add, the one that takes it in must run later.
+        # If two convs feed an Add, the one that runs later absorbs it.
         if owner := writer or max(before, key=position.__getitem__, default=None):
             owners[source] = owner
     for source in reversed(gone):
         after = {owners.get(reader) for value in source.outputs for reader in _readers(value)}
         if source not in owners and len(after) == 1 and (owner := after.pop()):
             is_fusion = owner in fusions or tags.node_in(owner.name) is None
-            # What is worked out from constants alone, or a second time, is simply dropped.
+            # A node that computes a constant, or duplicates another, is simply dropped.
             if is_fusion and _is_merged_into(source, owner, owners, writers):
                 owners[source] = owner
 
@@ -151,7 +153,7 @@ def _is_merged_into(
     owners: Mapping[ir.Node, ir.Node],
     writers: Mapping[ir.Value, ir.Node | None],
 ) -> bool:
-    """Whether what the file's node reads comes, through merged nodes alone, from what feeds it."""
+    """Whether `source` is connected to the owner's inputs through merged nodes only."""
     feeders = {_earliest(value).producer() for value in owner.inputs if value is not None}
     waiting, seen = [source], {source}
     while waiting:
@@ -170,7 +172,8 @@ def _is_merged_into(
 
 
 def _way_back(start: ir.Node, op: str, owners: Mapping[ir.Node, ir.Node]) -> list[ir.Node]:
-    """The nodes from `start` back to the nearest free one of that operator, if there is one."""
+    """The path from `start` back to the nearest unassigned node with this operator, if there is
+    one."""
     ways = [[start]]
     for way in ways:
         if ops.plain_op(way[-1]) == op:
@@ -204,7 +207,8 @@ def _readers(value: ir.Value) -> set[ir.Node]:
 def served_nodes(
     roles: Mapping[ir.Node, Role], named: Collection[ir.Node]
 ) -> dict[ir.Node, ir.Node]:
-    """For conversions, and work on shapes and constants: the named node that each is there for."""
+    """For each conversion, and each node that works on shapes or constants, the named node it
+    serves."""
     holders, known = holders_of(roles), {node: roles[node] for node in named}
     served = {}
     for node in roles:
@@ -218,7 +222,8 @@ def served_nodes(
 
 
 def _serves_writer(node: ir.Node, feeds_integers: bool) -> bool:
-    """A quantizer is there for an integer kernel after it, or else for the layer that it rounds."""
+    """A quantizer serves the integer kernel after it, or else the layer whose output it
+    quantizes."""
     if node.op_type == ops.QUANTIZE:
         return not feeds_integers
     if node.op_type == "Transpose":

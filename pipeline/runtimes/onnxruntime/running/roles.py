@@ -1,4 +1,4 @@
-"""What each node of the optimised graph spends its time on."""
+"""Classifies each node of the optimised graph as integer, float, conversion or other work."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ REORDERS = ("ReorderInput", "ReorderOutput")
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
 
 _MORE_INTEGER_KERNELS = ("QLinear", "QAttention", "QOrdered")
-_INT8_ACCURACY = 4  # MatMulNBits then rounds its input, and otherwise unpacks its weights to float
+_INT8_ACCURACY = 4  # at this level MatMulNBits quantizes its input; at others it unpacks to float
 _BLOCKS_OF_2_BITS = (32, 64, 128)
 
 
 def read_roles(run: Sequence[ir.Node], inserted: Collection[ir.Node]) -> dict[ir.Node, Role]:
-    """`run` is in running order. The `inserted` nodes are the runtime's own."""
+    """`run` is in running order. The `inserted` nodes are those that the runtime added."""
     changes_layout = any(map(_is_channels_last, run))
     quantized: set[ir.Value] = set()  # tensors of integers that stand for real numbers
     roles: dict[ir.Node, Role] = {}
-    unpackers = {node for node in run if unpacking(node)}  # of an embedding's rows
+    unpackers = {node for node in run if unpacking(node)}  # these dequantize an embedding's rows
     for node in run:
         on_integers = bool(node.inputs) and node.inputs[0] in quantized
         if (
@@ -38,7 +38,7 @@ def read_roles(run: Sequence[ir.Node], inserted: Collection[ir.Node]) -> dict[ir
         elif node.op_type in (*FREE_OPS, *CONTROL_OPS, "Cast"):
             roles[node] = "other"
         elif on_integers or _reads_bytes(node):
-            roles[node] = "integer"  # a max pool, say
+            roles[node] = "integer"  # such as a max pool
         else:
             roles[node] = "float" if _may_be_float(node) else "other"
         keeps = on_integers and not ops.involves_quantization(node) and node.op_type != "Cast"
@@ -56,8 +56,8 @@ def is_integer_kernel(node: ir.Node) -> bool:
 
 
 def slow_setting(node: ir.Node) -> str | None:
-    """The cause, where a MatMulNBits gets none of the CPU's fast kernels. It then turns all of its
-    weights into floats at each run, whatever its `accuracy_level`."""
+    """The reason why a MatMulNBits gets none of the CPU's fast kernels, or None. Such a node
+    converts all of its weights to float on every run, whatever its `accuracy_level`."""
     bits, zero_points = node.attributes.get_int("bits", 4), ops.input_of(node, 3)
     if ops.input_of(node, 4) is not None:
         return "group_index"
@@ -72,7 +72,7 @@ def slow_setting(node: ir.Node) -> str | None:
 def _converts(node: ir.Node) -> bool:
     if ops.is_quantizer(node) or node.op_type in (*REORDERS, *COPIES):
         return True
-    if node.op_type == "Cast":  # one of indices or a mask is the model's own business
+    if node.op_type == "Cast":  # a cast of indices or a mask is the model's own work
         ends = (*node.inputs, *node.outputs)
         return _rescales(node) or all(v and v.dtype and v.dtype.is_floating_point() for v in ends)
     return _rescales(node)
