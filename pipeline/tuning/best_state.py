@@ -52,6 +52,7 @@ def kept_state(
     if holdout:
         model, summary, why = _best(start, data, holdout, options)
         code = "qat_no_gain" if model is start else "qat_gain"
+        advice = "To try again, give it more samples or more `steps`." * (model is start)
     elif keep == "best" and options["steps"]:
         options["steps"] = 0
         model, summary = fine_tune(start, data, **options)
@@ -129,7 +130,8 @@ class _State:
 
         def change(metric: str) -> str:
             before, after = (it.figures.get(metric, np.nan) for it in (start, self))
-            return f"{metric} went from {before:.4g} to {after:.4g}"
+            words = "the output's SQNR in dB" if metric == "sqnr_db" else metric
+            return f"{words} went from {before:.4g} to {after:.4g}"
 
         own, other = self.scores.task_score, start.scores.task_score
         if not np.isfinite(self.noise):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import yaml
-
 from pipeline.analysis.comparison.layer_errors import Comparison
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
 from pipeline.analysis.kernels.mismatch import ROUNDING_DB, ROUNDING_STEPS, drift_findings
@@ -17,7 +15,7 @@ from pipeline.core.results import Finding, Row, Severity
 from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.options import Bound
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, LayerGraph
-from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.recipe import Override, Recipe
 
 # docs/benchmarks.md shows these thresholds on a healthy and a faulty model.
 DEFAULT_LOCAL_SQNR_DB = 15.0
@@ -29,6 +27,11 @@ _HIDDEN_DB = 15.0  # a sample this far below the pooled SQNR is not just unlucky
 _MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
 _USUAL_PEAK = 3.0  # a multiple of the largest error in the replayed batches
 _FLOAT_NOISE = 1e-8
+_IN_WORDS = {
+    "sqnr_db": "its SQNR",
+    "local_sqnr_db": "given the same input, its SQNR",
+    "local_channel_sqnr_db": "given the same input, its median channel's SQNR",
+}
 
 
 def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator[Finding]:
@@ -52,7 +55,9 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
             faults += hidden
             by_parts = not layer  # the model output would repeat this layer's finding
         if faults:
-            message = f"{_subject(row)} differs from {row['reference']}: {'; '.join(faults)}"
+            message = (
+                f"{_subject(comparison, row)} differs from {row['reference']}: {'; '.join(faults)}"
+            )
             advice = _advice(comparison, row.get("covers", []), bool(beyond_rounding))
             is_harmless = {*faults} <= {*_broken_bounds(errors, row, {})} and _fades(
                 comparison, row, bounds
@@ -108,10 +113,15 @@ def estimate_is_in_doubt(comparison: Comparison, bounds: Mapping[str, Bound]) ->
     return any(divergences(comparison, bounds))
 
 
-def _subject(row: Row) -> str:
+def _subject(comparison: Comparison, row: Row) -> str:
     if not row.get("layer"):
         return f"the model's output {row['output']}".strip()
-    return " + ".join(row["covers"]) + (f" (call {row['call']})" if row.get("call") else "")
+    name = " + ".join(row["covers"]) + (f" (call {row['call']})" if row.get("call") else "")
+    step = comparison.reference.layer_graph.steps.get(Key(row["layer"], row["call"]))
+    if ":" not in row["covers"][0] or not (step and step.inputs):
+        return name
+    # A name such as `:mul` does not say where in the model it is.
+    return f"the operation {name} after {' and '.join(key.layer for key in step.inputs[:2])}"
 
 
 def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
@@ -119,8 +129,8 @@ def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
     outputs."""
     reference, model = comparison.reference.name, comparison.candidate.name
     outputs = _judged(comparison)
-    message = f"{_subject(row)}: {count} value(s) are NaN or infinite in only one of {model} and "
-    message += reference
+    message = f"{_subject(comparison, row)}: {count} value(s) are NaN or infinite in only one of "
+    message += f"{model} and {reference}"
     severity = "error"
     if outputs and all(each.state != "nonfinite" for each in outputs):
         db = decibels(max(each.noise for each in outputs))
@@ -183,16 +193,16 @@ def _broken_bounds(errors: TensorErrors, row: Row, bounds: Mapping[str, Bound]) 
     faults = []
     for name, bound in {**default, **bounds}.items():
         sums = errors.local if name.startswith("local_") else errors.total
-        value = row.get(name)
+        value, words, unit = row.get(name), _IN_WORDS.get(name, name), " dB" * (name in _IN_WORDS)
         if name in ("sqnr_db", "local_sqnr_db") and bound.min is not None:
             if sums.state == "zero_reference":
                 faults.append("the reference is all zeros here, and this model is not")
             elif sums.mismatches and sums.mismatches > _INTEGER_MISMATCH_SHARE * sums.count:
                 faults.append(f"{sums.mismatches} of {sums.count} integers differ")
         if value is not None and bound.min is not None and value < bound.min:
-            faults.append(f"{name} is {value:.4g}, under the threshold of {bound.min:g}")
+            faults.append(f"{words} is {value:.4g}{unit}, under the threshold of {bound.min:g}")
         if value is not None and bound.max is not None and value > bound.max:
-            faults.append(f"{name} is {value:.4g}, over the threshold of {bound.max:g}")
+            faults.append(f"{words} is {value:.4g}{unit}, over the threshold of {bound.max:g}")
     return list(dict.fromkeys(faults))
 
 
@@ -227,17 +237,17 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
             "next to it."
         )
     is_rounded = own.activations.arithmetic != "float"
-    helps = {
-        "weights: {per_channel: true}": not own.weights.per_channel,
-        "weights: {bits: 8}": own.weights.bits < 8,
-        "activations: {arithmetic: float}": is_rounded,
-        "activations: {bits: 16}": is_rounded and own.activations.bits == 8,
-        "weights: {range: full, symmetric: false}": own.weights.range == "reduced",
-        "activations: {bits: float}": True,
-    }
-    options = [it for it in helps if helps[it] and models[0].support.runs(**yaml.safe_load(it))]
-    glob = covers[0].replace("[", "[[]")
-    return f"{look} Try a recipe override with match: '{glob}' and one of: {'; '.join(options)}."
+    remedies: list[tuple[Row, bool]] = [
+        ({"weights": {"per_channel": True}}, not own.weights.per_channel),
+        ({"weights": {"bits": 8}}, own.weights.bits < 8),
+        ({"activations": {"arithmetic": "float"}}, is_rounded),
+        ({"activations": {"bits": 16}}, is_rounded and own.activations.bits == 8),
+        ({"weights": {"range": "full", "symmetric": False}}, own.weights.range == "reduced"),
+        ({"activations": {"bits": "float"}}, True),
+    ]
+    usable = (options for options, helps in remedies if helps and models[0].support.runs(**options))
+    overrides = " or ".join(Override.of(covers[0], options).to_text() for options in usable)
+    return f"{look} Try adding {overrides} to the recipe's overrides." if overrides else look
 
 
 def _quantized_for(layer_graph: LayerGraph, covers: Sequence[str]) -> Sequence[str]:

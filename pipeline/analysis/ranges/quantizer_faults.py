@@ -149,7 +149,9 @@ def _uncalibrated(sites: list[Site], runs: bool) -> Finding:
     severity: Severity = "warning" if site.provenance.precision == "float" else "error"
     advice = "Run representative data through the prepared model, with its observers on, "
     advice += "before you convert it."
-    if not runs:
+    if runs:
+        message += ", so its ranges do not reflect the data"
+    else:
         message += ", but it does not run on this data"
         severity, advice = "info", "If it runs in production, calibrate on data that reaches it."
     return site.finding("uncalibrated", message, advice, severity)

@@ -108,9 +108,10 @@ def blame_findings(
     seen = f" (estimated from {used} of the {given} samples)" * (used < given)
     is_plain = subject.recipe and not subject.recipe.activations.needs_gradients
     rather = (
-        " Or use recipe=default, which chooses ranges and equalises channels for all layers."
+        " Alternatively, recipe=default chooses ranges and equalises channels for all layers."
         * bool(faults and is_plain)
     )
+    optional = "" if faults else "This matters only if the model's score is too low. "
     for row in faults or rows[:1]:
         name = group_name(row.covers, row.call)
         yield Finding(
@@ -123,7 +124,7 @@ def blame_findings(
             cause=row.cause,
             override=row.override,
             message=f"quantizing only {name} {_harm(row)}{seen}: {row.evidence}",
-            advice=_advice(row, has_calibration, subject.recipe is not None) + rather,
+            advice=optional + _advice(row, has_calibration, subject.recipe is not None) + rather,
         )
 
 

@@ -25,7 +25,7 @@ KEPT_OUTPUT_DB = 60.0
 _HALF_KEPT_OUTPUT_DB = {torch.float16: 40.0, torch.bfloat16: 22.0}
 _ADVICE = {  # by the cause of an `unfused` finding
     "fusable": "quantscope fuses these layers when it quantizes. With another tool, fuse them "
-    "first.",
+    "first, or the values between them get quantized too.",
     "quantizer": "Fuse before quantizing, so that the value between these layers is not quantized.",
     "structure": "If these layers must run as one kernel, change the model so that nothing "
     "blocks them.",

@@ -14,10 +14,12 @@ from pipeline import featuremap_similarity
 from pipeline.analysis.comparison import layer_errors
 from pipeline.analysis.comparison.findings import _beyond_rounding
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
+from pipeline.analysis.placement.target import load_target
 from pipeline.metrics.error_sums import ExtraMetrics
 from pipeline.models.graph.model import GraphModel
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.onnx_export import to_onnx
+from pipeline.shipping.options import recipe_for
 from tests import networks
 from tests.helpers import alarms, all_inputs, findings, outputs, row, rows, run_onnx, sqnr_db
 from tests.networks import Apply
@@ -54,6 +56,35 @@ def test_twice_the_signal_has_cosine_1_and_is_flagged(local):
     assert item["cosine"] <= 1
     assert item["sqnr_db"] == pytest.approx(0, abs=1e-9)
     assert (result.findings[0].code, result.findings[0].layer) == ("divergence", "0")
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.head, self.factor = nn.ReLU(), factor
+
+    def forward(self, x):
+        return self.head(x) * self.factor
+
+
+def test_a_functional_operation_is_told_with_the_layer_before_it():
+    found = featuremap_similarity([Scaled(1.5), Scaled(3.0)], networks.images()).findings[0]
+
+    assert found.layer == ":mul" and "head" in found.message and "0 dB" in found.message
+
+
+@pytest.mark.parametrize(("target", "overrides"), [(None, 4), ("bpu_bernoulli2", 0)])
+def test_the_advice_offers_only_overrides_that_the_target_takes(target, overrides):
+    module = networks.build(lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.Conv2d(8, 2, 1)))
+    module[0].weight.data[0] *= 1000
+    recipe = recipe_for(minmax(), target and load_target(target))
+    simulated = calibrate(
+        pipeline.load_model(module), pipeline.load_data(networks.images()), recipe
+    )
+
+    advice = featuremap_similarity([module, simulated], networks.images()).findings[0].advice
+
+    assert (advice.count("{match: '0', "), "override" in advice) == (overrides, overrides > 0)
 
 
 def test_zeros_against_zeros_are_identical():
