@@ -45,7 +45,7 @@ def test_a_child_whose_pages_are_hidden_counts_with_its_resident_set(monkeypatch
 def test_a_child_that_shows_nothing_is_not_zero_bytes(monkeypatch):
     found = row(profiled_child(monkeypatch, denied), "actions")
 
-    assert found["children_peak_bytes"] is None and "does not let" in found["reason"]
+    assert found["children_peak_bytes"] is None and "does not allow" in found["reason"]
 
 
 def test_the_measuring_process_ends_though_its_own_child_may_not_be_killed(monkeypatch):

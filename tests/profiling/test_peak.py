@@ -95,7 +95,7 @@ def test_the_users_own_peak_is_left_alone():
 def test_what_no_meter_sees_is_null_with_the_reason():
     found = peak_memory(sum, ([1, 2],))
     assert (found.peak_bytes, found.method) == (None, None)
-    assert "allocated nothing" in found.reason
+    assert "no allocation on cpu" in found.reason
 
 
 def test_warm_up_leaves_out_what_is_set_up_once():

@@ -93,4 +93,4 @@ def test_the_models_that_it_was_timed_among_lend_their_names(tmp_path):
 
     found = explain_slowness(dynamic, data.first(), 1, "cpu", among=[exported, dynamic])
 
-    assert found.sentence.endswith("(most in 0).")
+    assert found.sentence.endswith("(mostly in 0).")

@@ -253,7 +253,7 @@ def test_sequence_axes_can_be_given_and_are_checked():
     data = pipeline.load_data([{"x": torch.ones(1, 3, 4, 5), "mask": torch.ones(1, 5, 5)}])
     assert sequence_axes(data, {"x": -1, 1: [1, 2]}) == ((3,), (1, 2))
     assert sequence_axes(data, 3) == ((3,), ())
-    refusals = [(None, "cannot tell"), (0, "counts samples"), (4, "no sequence"), ({}, "no axis")]
+    refusals = [(None, "cannot tell"), (0, "0 is the batch"), (4, "axis 4 cannot"), ({}, "no axis")]
     for option, words in [*refusals, ({"masks": 1}, "Did you mean 'mask'")]:
         with pytest.raises(pipeline.InputError, match=words):
             sequence_axes(data, option)

@@ -189,8 +189,8 @@ def test_a_module_with_a_profiled_forward_still_runs_and_copies(profiler):
     [
         (("step", "setp"), "has no method 'setp'. Did you mean 'step'"),
         (("step", "size"), "Loop.size is a property, not a method"),
-        ((), "name the methods"),
-        ((["step"],), "name the methods"),
+        ((), "names as separate arguments"),
+        ((["step"],), "names as separate arguments"),
     ],
 )
 def test_a_wrong_method_is_refused_and_the_class_is_left_alone(profiler, names, message):
@@ -212,9 +212,9 @@ def test_other_misuse_is_refused(profiler):
         profiler.profile("a")(dict)
     with pytest.raises(InputError, match=r"profile_methods.*class.*ReLU"):
         profiler.profile_methods("forward")(torch.nn.ReLU())
-    with pytest.raises(InputError, match="must be some text"), profiler.profile():
+    with pytest.raises(InputError, match="must be a non-empty string"), profiler.profile():
         pass
-    with pytest.raises(InputError, match="items come first"):
+    with pytest.raises(InputError, match="iterable comes first"):
         profiler.profile_iterable("fetch", [1, 2])
 
 

@@ -196,7 +196,7 @@ def test_the_users_own_history_goes_on(gpu, tmp_path):
 
 
 def test_snapshots_need_a_folder():
-    with pytest.raises(InputError, match="give a dirpath"):
+    with pytest.raises(InputError, match="give a `dirpath`"):
         GpuMemoryProfiler(snapshots=True)
 
 

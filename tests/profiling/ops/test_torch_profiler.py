@@ -136,7 +136,7 @@ def test_a_loop_that_ends_while_warming_up_says_so_and_frees_the_profiler():
 
 def test_a_second_profiler_is_refused_and_the_first_goes_on():
     with TorchProfiler() as first:
-        with pytest.raises(pipeline.InputError, match="running already"), TorchProfiler():
+        with pytest.raises(pipeline.InputError, match="already running"), TorchProfiler():
             pass
         X.sin()
 

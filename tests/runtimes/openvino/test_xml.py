@@ -243,7 +243,7 @@ def test_a_range_that_is_too_narrow_is_found(ops, tmp_path):
         (".bin", None, "missing"),
         (".bin", lambda it: it[:-1], "cut off"),
         (".xml", lambda it: it[:500], "as XML"),
-        (".xml", lambda it: b"<annotation><object/></annotation>", "no OpenVINO model"),
+        (".xml", lambda it: b"<annotation><object/></annotation>", "not an OpenVINO model"),
         (".xml", lambda it: it.replace(b'type="Swish"', b'type="Custom"'), "Custom"),
     ],
 )
