@@ -11,6 +11,7 @@ from typing import get_args
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from pipeline import profiling
 from pipeline.analysis.placement.facts import FACTS, Kind
 from pipeline.analysis.placement.rules import Rule
 from pipeline.analysis.placement.target import Target
@@ -33,7 +34,7 @@ _INTRODUCTION = f"""\
 <!-- Written from the code. After a change there, run: {COMMAND} -->
 
 [Root keys](#root-keys) · [Stages](#stages) · [Tasks](#tasks) · [Recipe](#recipe) ·
-[Target rule file](#target-rule-file) · [Findings](#findings) ·
+[Target rule file](#target-rule-file) · [Profilers](#profilers) · [Findings](#findings) ·
 [Columns](#columns)
 
 Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALUE`.
@@ -67,6 +68,8 @@ def reference() -> str:
         "The defaults are those of the recipe `default`. See [Quantize](quantize.md).",
         _table(_OPTION_HEADER, _nested_rows(Recipe)),
         *_target_section(),
+        "## Profilers",
+        inspect.cleandoc(profiling.__doc__ or ""),
         "## Findings",
         "Within a severity, a report lists them in this order.",
         _table(

@@ -90,7 +90,7 @@ class Settings(Options):
     )
     # Checked against the stages that it names.
     profiler: Annotated[Any, Called("mapping")] = Field(
-        None, description="[A profiler](profilers.md#on-an-experiments-stages) for chosen stages"
+        None, description="[A profiler](#profilers) for chosen stages"
     )
     # These are checked as part of the stages that take them.
     model: dict[str, Any] = Field(

@@ -1,4 +1,10 @@
-"""The kinds of stage, by the names that config uses."""
+"""The kinds of stage, by the names that config uses.
+
+To add an analysis, declare its options in its package's `options.py`, write its function under
+`@analysis`, export that from `pipeline`, and list it here. Each new finding needs an entry in
+`report/catalogue.py`. A stage that makes a model subclasses `Maker`, and has a function in
+`functions.py`.
+"""
 
 from __future__ import annotations
 

@@ -26,8 +26,8 @@ def blocks(name, language):
     return [it.content for it in tokens(name) if it.type == "fence" and it.info == language]
 
 
-def example(name, language):
-    return blocks(name, language)[0]
+def example(name, language, number=0):
+    return blocks(name, language)[number]
 
 
 def links(name):

@@ -39,9 +39,9 @@ def build(width=8):
 """
 # What the manual tells the reader to save, and where.
 SAVED = {
-    "configs/experiment/mine.yaml": ("experiments", "yaml"),
+    "configs/experiment/mine.yaml": ("extending", "yaml"),
     "configs/hydra/launcher/cluster.yaml": ("sweeps", "yaml"),
-    "my_checks.py": ("writing-a-stage", "python"),
+    "my_checks.py": ("extending", "python", 1),
 }
 
 

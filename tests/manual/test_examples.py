@@ -21,17 +21,16 @@ NUMBER = r"\d[\d.e-]*"
 # For each of a page's Python blocks, what it prints.
 PRINTS = {
     "models-and-data": [r"^\['stem.relu', .*'head.fc'\]\n$"],
-    "profilers": [r"Net\.forward", r"block.py:8 300\d{4}\n$"],
     "python": [
-        r"^2 .*\d",
+        r"^(ship|check|reject) \S+stages.quantized.model\.onnx\n$",
         rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
-        r"'met': True.* [2-6]\d\.\d+\n$",
+        r"(?s)(?=.*fetch +8 )(?=.*step +8 )",  # ten steps, less two of warm-up
     ],
-    "writing-a-stage": [r"^$"],
+    "extending": [r"^$", r"^$", r"^$", r"^onnxruntime 1.0\nreference 1.0\n$"],
 }
 PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]
-# The other YAML blocks are stages. tests/profiling has that of the profilers.
-WHOLE_FILES = ("experiments", "quantize", "runtimes", "sweeps", "profilers")
+# The other YAML blocks are stages.
+WHOLE_FILES = ("experiments", "quantize", "runtimes", "sweeps", "extending")
 
 
 @pytest.fixture
@@ -57,16 +56,13 @@ def run(readers_folder, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "number"), PYTHON)
 def test_a_python_block_prints_what_it_should(name, number, run):
-    if "Memray" in blocks(name, "python")[number]:
-        pytest.importorskip("memray")
-
     assert re.search(PRINTS[name][number], run(name, number).printed)
 
 
 def test_the_example_of_a_users_own_analysis(run):
     data = pipeline.load_data(torch.tensor([[1.0], [-7.0], [3.0]]), batch_size=2)
     models = {"net": torch.nn.Identity(), "clipped": torch.nn.ReLU()}
-    peak = run("writing-a-stage").names["peak"]
+    peak = run("extending", 1).names["peak"]
 
     result = peak({name: pipeline.load_model(model) for name, model in models.items()}, data)
 
@@ -74,10 +70,30 @@ def test_the_example_of_a_users_own_analysis(run):
     assert [(it.model, it.message) for it in result.findings] == [("net", "its output reaches 7")]
 
 
-def test_the_example_experiment_passes_the_checks(readers_folder):
-    experiment = check(yaml.safe_load(example("experiments", "yaml")))
+@pytest.mark.slow
+def test_the_examples_of_a_task_and_an_algorithm(run, monkeypatch):
+    net = torch.nn.Linear(1, 1)
+    net.weight.data, net.bias.data = torch.ones(1, 1), torch.zeros(1)
+    data = pipeline.load_data((torch.tensor([[3.0], [-3.0]]), torch.tensor([2.0, 0.0])), label=1)
+    task, sigma_ranges = (
+        run("extending", 0).names["FirstValue"],
+        run("extending", 2).names["sigma_ranges"],
+    )
 
-    assert experiment.stages["split"].target.name == "bpu_bernoulli2"
+    monkeypatch.setattr("__main__.sigma_ranges", sigma_ranges, raising=False)
+    scored = pipeline.evaluate([net], data, task=task)
+    recipe = {"algorithms": ["__main__.sigma_ranges"], "activations": {"arithmetic": "integer"}}
+    made = pipeline.calibrate(net, data, recipe=recipe)
+
+    assert row(scored, "metrics", metric="squared_error")["value"] == 5  # (1 + 9) / 2
+    scales = [float(it.scale) for it in made.model.quantizers(data.first()) if it.weight is None]
+    assert scales[0] == pytest.approx(24 / 255)  # 4 × RMS is 12, on both sides
+
+
+def test_the_example_experiment_passes_the_checks(readers_folder):
+    experiment = check(yaml.safe_load(example("extending", "yaml")))
+
+    assert experiment.needs["scores"] == ["float", "onnx", "unseen"]
 
 
 def test_the_example_recipe_changes_the_default_only_where_it_says():
