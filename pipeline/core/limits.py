@@ -1,4 +1,4 @@
-"""Limits on measurements, as `limits` and `tune` take them, and the check of one."""
+"""Limits on measurements, as `limits` and `tune` take them, and how each is checked."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _Found(NamedTuple):
 class Limit:
     key: str  # as the config has it, such as `min_sqnr_db` or `max_drop.f1`
     side: Side
-    name: str  # of the measurement
+    name: str  # the measurement's name
     bound: float
 
     @classmethod
@@ -84,7 +84,7 @@ class Limit:
         )
 
     def _margin(self, found: _Found) -> float:
-        """A figure that breaks the limit says more than a missing one."""
+        """How far inside the limit a figure is. A broken limit ranks below a missing figure."""
         if found.value is None:
             return -2 * LAST_BIT
         return found.value - self.bound if self.side == "min" else self.bound - found.value
@@ -99,7 +99,7 @@ class Limit:
         if it.simulated:
             return _Found(None, "it only simulates quantization. Measure its ONNX export")
         if it.reference == it.model and (it.relative or self.side == "max_drop"):
-            return _Found(None, "it is the reference that the others are held against")
+            return _Found(None, "it is the reference that the others are compared with")
         if it.ranked is None:
             return _Found(None, it.reason or f"it has no {label}{place}")
         if it.noise:
@@ -107,7 +107,7 @@ class Limit:
         if self.side == "max_drop":
             if it.drop is None:
                 return _Found(
-                    None, it.reason or f"its {label} has no reference's value to drop from"
+                    None, it.reason or f"its {label} has no reference value to compare with"
                 )
             return _Found(it.drop, f"a drop in {label} of {{}}{unit}{place}", against)
         if it.state:
@@ -130,7 +130,7 @@ class Limit:
         return _Found(it.ranked, words + place, against * it.relative)
 
     def _rounded(self, value: float) -> str:
-        """Towards failing, but never across the limit, so that it can be pasted as one."""
+        """Rounds towards failing but never across the limit, so it can be pasted as a limit."""
         if math.isinf(value):
             return ""
         rounding = ROUND_FLOOR if self.side == "min" else ROUND_CEILING
@@ -146,24 +146,32 @@ class Bounds(Options):
     """What `limits` and the goals of `tune` share."""
 
     min: dict[str, float | None] | None = Field(
-        None, description="By a measurement's name, the least that it may be"
+        None, description="The lowest value allowed for each measurement, by its name"
     )
     max: dict[str, float | None] | None = Field(
-        None, description="By a measurement's name, the most that it may be"
+        None, description="The highest value allowed for each measurement, such as `median_ms`"
     )
     max_drop: dict[str, float | None] | None = Field(
-        None, description="By a metric's name, how much worse than the reference's it may be"
+        None, description="How much worse than the reference each metric may be, in its own unit"
     )
-    max_size_mb: float | None = Field(None, gt=0, description="The size on disk, in 10⁶ bytes")
+    max_size_mb: float | None = Field(
+        None, gt=0, description="The largest size on disk, in 10⁶ bytes"
+    )
     max_accuracy_drop: float | None = Field(
         None, ge=0, description="Short for `max_drop.accuracy`. A fraction: 0.01 is one point"
     )
-    min_agreement: float | None = Field(None, ge=0, description="Short for `min.agreement`")
+    min_agreement: float | None = Field(
+        None, ge=0, description="Short for `min.agreement`, a fraction"
+    )
     min_sqnr_db: float | None = Field(
-        None, description="Short for `min.sqnr_db`, which goes by the worst output"
+        None,
+        description="Short for `min.sqnr_db`. It applies to the worst output or ruined channel",
     )
     min_speedup: float | None = Field(
-        None, gt=0, description="Short for `min.speedup`, which goes by the interval's lower end"
+        None,
+        gt=0,
+        description="Short for `min.speedup`. It applies to the lower end of the 95% interval, "
+        "and a noisy timing fails it",
     )
 
     @field_validator("max_accuracy_drop", "min_agreement")
@@ -183,7 +191,7 @@ class Bounds(Options):
         return self
 
     def each(self) -> list[Limit]:
-        """Those that are set."""
+        """The limits that are set."""
         bounds = {key: getattr(self, key, None) for key in _SHORT_FORMS}
         for side in SIDES:
             bounds |= {f"{side}.{name}": it for name, it in (getattr(self, side) or {}).items()}
@@ -191,5 +199,20 @@ class Bounds(Options):
 
 
 class Limits(Bounds):
-    model: str | None = Field(None, description="The model to hold to them. Null: the one to ship")
-    max_partitions: int | None = Field(None, ge=0, description="Short for `max.partitions`")
+    """Write `limits.min_sqnr_db=30` or, for a limit by name, `++limits.max_drop.f1=0.01`.
+
+    Quality comes from the first `evaluate` stage that compares the model with another. Any other
+    figure must pass wherever it was measured. A figure exactly at its limit passes. Other
+    candidates fail no gate, but get the decision `reject` if they break a limit.
+    """
+
+    model: str | None = Field(
+        None,
+        description="The model to check. Null: the last in the first `evaluate` stage or, without one, "
+        "the last that was timed",
+    )
+    max_partitions: int | None = Field(
+        None,
+        ge=0,
+        description="Short for `max.partitions`. A model with no layer on the accelerator fails",
+    )

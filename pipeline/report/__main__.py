@@ -29,6 +29,27 @@ _TOLERANCE_HELP = {
     "time": "how far the new lower quartile of the times may lie above the old upper one, "
     "as a fraction",
 }
+_DIFF_RULES = """\
+The exit status is 3 on a regression, or if the quality of the model to ship cannot be compared.
+It is 1 if a report is refused, or if NEW failed, was interrupted or is still running.
+
+A regression is a figure that worsens by more than its tolerance, or any of these:
+  - a gate newly fails, a decision becomes `reject`, or a figure or job is no longer measured
+  - an output's worst channel falls by over three times the SQNR tolerance
+  - a layer loses its integer kernel, or more quantized layers run in float
+  - on a target that you chose, a partition is added, a layer leaves the accelerator, or the
+    accelerator's share of the MACs falls by over 0.01
+Other metrics may worsen by 0.005 if they are fractions, and otherwise by 0.5% of the old value.
+A language model's KL may rise by 10%, and its SQNR is ignored. All SQNRs over 80 dB are equal.
+Size, memory, the error of single layers and findings are shown, but are never regressions.
+
+Quality is not comparable if the samples, output, reference or task differ. Another `seed` picks
+other samples. Timings are not comparable if the hardware, runtime, threads or input shape differ.
+A noisy timing, or a rise in time that the unchanged reference shares, counts only if it is very
+large. To fail on a timing that cannot be trusted, set limits.min_speedup in the run.
+
+Sweeps are compared job by job. To compare one job, name its folder, jobs/N. A stored baseline
+needs only its JSON files and config.yaml."""
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline.report") -> int:
@@ -73,6 +94,7 @@ def _parser(prog: str) -> RefusingParser:
 
 
 def _add_diff_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = _DIFF_RULES, argparse.RawDescriptionHelpFormatter
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
     form.add_argument("--json", action="store_true", help="print every figure and change as JSON")

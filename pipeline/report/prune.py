@@ -18,9 +18,16 @@ from pipeline.core.errors import InputError
 from pipeline.report.formats import counted, printable, size
 from pipeline.report.index.page import has_index, write_index
 from pipeline.report.store import schema
-from pipeline.report.store.files import CONFIG_FILE, JOBS_FOLDER, MANIFEST_FILE, read_manifest
+from pipeline.report.store.files import (
+    CONFIG_FILE,
+    JOBS_FOLDER,
+    MANIFEST_FILE,
+    read_manifest,
+    read_report,
+)
 from pipeline.report.store.manifest import Manifest
 from pipeline.report.store.versions import versions
+from pipeline.report.views.render import write_pages
 
 _HALF_REMOVED = re.compile(r"\.v[0-9]{4,}\.pruning")
 _MENTION = re.compile(r"([\w.-]+)[/\\]+(v[0-9]{4,})\b")
@@ -54,9 +61,23 @@ def prune(folder: Path, keep: int, yes: bool) -> int:
     finally:  # last, because a full disk has no room for a new index before this
         for root in filter(has_index, {path.parents[1] for path in old}):
             write_index(root)
+    _mend_links(gone)
     freed = sum(sizes[path] for path in gone)
     print(f"Removed {counted(len(gone), 'version')} and freed {size(freed)}.")
     return int(gone != old)
+
+
+def _mend_links(gone: list[Path]) -> None:
+    """Redraws each page that links to a removed version as the previous one."""
+    for experiment in {path.parent for path in gone}:
+        links = [
+            f'"../{path.name}/index.html"'.encode() for path in gone if path.parent == experiment
+        ]
+        for version in (it for it in versions(experiment) if not _obstacle(it)):
+            with suppress(InputError, OSError):  # a dead link is no reason to fail
+                page = (version / "index.html").read_bytes()
+                if any(link in page for link in links):
+                    write_pages(read_report(version))
 
 
 def _plan(folder: Path, keep: int) -> tuple[list[Path], dict[Path, str]]:

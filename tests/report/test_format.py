@@ -17,7 +17,7 @@ import jsonschema
 import pytest
 import yaml
 
-from pipeline.core.results import Result
+from pipeline.core.results import Finding, Measurement, Result
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
 from pipeline.dag.settings import Settings
@@ -92,7 +92,7 @@ def test_a_report_of_this_release_validates(tmp_path):
     assert (manifest.status, len(manifest.failed_gates)) == ("ok", 1)
     assert faults_under(tmp_path) == (4 + 8, [])
     described = json.loads(published("manifest"))["properties"]["environment"]["properties"]
-    assert set(manifest.environment) == set(described)
+    assert {*manifest.environment, "variables"} == set(described)
 
 
 @pytest.mark.parametrize(
@@ -192,9 +192,12 @@ def test_diff_loads_no_torch():
 
 
 def test_every_field_is_documented():
-    manual = (ROOT / "docs/report-format.md").read_text(encoding="utf-8")
+    manual = (
+        (ROOT / "docs/reference.md").read_text(encoding="utf-8").partition("## Report format")[2]
+    )
     described = json.loads(published("manifest"))["properties"]
     fields = [*Manifest.model_fields, *StageRecord.model_fields, *Result.model_fields]
+    fields += [*Measurement.model_fields, *Finding.model_fields]
     fields += described["environment"]["properties"]
     fields += described["inputs"]["additionalProperties"]["properties"]
 

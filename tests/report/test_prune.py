@@ -63,6 +63,17 @@ def test_one_experiment_is_pruned_by_number_and_no_number_returns(root, add):
     assert add().name == "v10001"
 
 
+def test_no_page_links_to_a_removed_version(root):
+    for version in ("v0001", "v0002"):
+        folder = shutil.copytree(FORMAT_1, root / "tiny" / version)
+        (folder / "index.html").write_text('<a href="../v0001/index.html">Previous</a>')
+
+    prune(root)
+
+    page = (folder / "index.html").read_text(encoding="utf-8")
+    assert "95.5%" in page and "../v0001/" not in page
+
+
 def test_a_page_of_the_users_is_not_replaced_by_an_index(root, add):
     add(), add()
     (root / "index.html").write_text("my site")

@@ -1,4 +1,4 @@
-"""The JSON Schemas of the stored files. Those in `schemas/` are this module's output."""
+"""The JSON Schemas of the stored files. The files in `schemas/` are this module's output."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pipeline.core.results import Result
 from pipeline.report.store.manifest import SCHEMA, Manifest
 
-# With the keys that every release has written.
+# Each file's model, with the keys that every release has written.
 FILES: dict[str, tuple[type[BaseModel], list[str]]] = {
     "manifest": (Manifest, ["name", "status", "stages", "environment", "inputs"]),
     "result": (Result, ["kind", "summary", "tables", "findings"]),
@@ -28,6 +28,10 @@ _ENVIRONMENT = {
     **dict.fromkeys(("python", "host", "platform", "machine", "processor"), _TEXT),
     **dict.fromkeys(("cpus", "threads", "memory_bytes"), _or_null("integer")),
     "packages": {"type": "object", "additionalProperties": _or_null("string")},
+    "variables": {
+        "type": "object",
+        "description": "Numbers and switches read from the environment",
+    },
     "git": _or_null("object", properties={"commit": _TEXT, "dirty": _or_null("boolean")}),
     **dict.fromkeys(
         ("processor_flags", "devices", "onnxruntime_providers"), _or_null("array", items=_TEXT)
@@ -39,14 +43,17 @@ _ENVIRONMENT = {
 }
 _INPUT = {
     "factory": {"type": ["string", "object", "null"]},
-    **dict.fromkeys(("path", "given_path", "sha256", "sha256_reason"), _or_null("string")),
-    "sha256_version": {"type": "integer"},
-    "files": _or_null("object", additionalProperties=_or_null("string")),
+    **dict.fromkeys(("path", "given_path", "sha256_reason"), _or_null("string")),
+    "sha256": _or_null("string", description="A hash of the weights and code, or of the samples"),
+    "sha256_version": {"type": "integer", "description": "Hashes of two versions do not compare"},
+    "files": _or_null(
+        "object", additionalProperties=_or_null("string"), description="Each file's SHA-256"
+    ),
 }
 
 
 class _Generator(GenerateJsonSchema):
-    """Leaves out what says nothing, and what differs between releases of pydantic."""
+    """Leaves out redundant titles, and whatever differs between releases of pydantic."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -338,6 +338,18 @@ stages:
     kl: &alone The model's measured KL divergence when only this layer is quantized
     part: Whether the layer's activations, its weights or both were quantized
     sqnr_db: The output's SQNR when only this part is quantized, or for this sample
+  sweep:
+    findings: The codes of the warnings and errors about this model or its job
+    host: The machine that ran the job
+    integer_kernels: Quantized layers that run in integer kernels
+    job: The job's number. Its value of each swept key is in `sweep.KEY`
+    processor: The processor of the job's host
+    quality_reference: The model that quality is compared with
+    quality_state: Why the quality figures are empty, if they are
+    quantized_layers: How many layers are quantized
+    stage: The stage that timed the model
+    status: How the job ended
+    target: The chip that placement was estimated for
 
 # The headings of the summary tables at the top of a report.
 headings:
