@@ -208,8 +208,8 @@ class Limits(Bounds):
 
     model: str | None = Field(
         None,
-        description="The model to check. Null: the last in the first `evaluate` stage or, without one, "
-        "the last that was timed",
+        description="The model to check. Null: the last in the first `evaluate` stage or, "
+        "without one, the last that was timed",
     )
     max_partitions: int | None = Field(
         None,

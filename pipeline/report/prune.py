@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pipeline.core.errors import InputError
 from pipeline.report.formats import counted, printable, size
-from pipeline.report.index.page import has_index, write_index
+from pipeline.report.index.page import has_our_index, write_index
 from pipeline.report.store import schema
 from pipeline.report.store.files import (
     CONFIG_FILE,
@@ -59,7 +59,7 @@ def prune(folder: Path, keep: int, yes: bool) -> int:
     try:
         gone = [path for path in old if _remove(path)]
     finally:  # last, because a full disk has no room for a new index before this
-        for root in filter(has_index, {path.parents[1] for path in old}):
+        for root in filter(has_our_index, {path.parents[1] for path in old}):
             write_index(root)
     _mend_links(gone)
     freed = sum(sizes[path] for path in gone)

@@ -83,7 +83,7 @@ def write_index(root: Path, afresh: bool = False) -> None:
             break
 
 
-def has_index(root: Path) -> bool:
+def has_our_index(root: Path) -> bool:
     """Whether the folder's index.html is ours, and not a page of the user's."""
     page = root / "index.html"
     return page.is_file() and "<title>Reports · quantscope<".encode() in page.read_bytes()
