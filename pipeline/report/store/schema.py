@@ -16,6 +16,12 @@ FILES: dict[str, tuple[type[BaseModel], list[str]]] = {
     "manifest": (Manifest, ["name", "status", "stages", "environment", "inputs"]),
     "result": (Result, ["kind", "summary", "tables", "findings"]),
 }
+OVERVIEW = f"""\
+A report's data is its `manifest.json`, and a `result.json` for each stage that has a result. Both
+carry `schema`, now {SCHEMA}. Every release reads all earlier formats. New fields can appear within a
+format, so ignore those that you do not know. NaN and infinity are stored as null. A result's
+`shown_samples` are in `shown_samples.json`. Each table is also a CSV file, in which null is an
+empty cell. `python -m pipeline.report schema manifest` (or `result`) prints the JSON Schema."""
 
 
 def _or_null(kind: str, **more: Any) -> dict[str, Any]:
@@ -68,8 +74,10 @@ def schema_text(name: str) -> str:
     body = model.model_json_schema(schema_generator=_Generator)
     properties = {"schema": {"const": SCHEMA}, **body["properties"]}
     if model is Manifest:
-        properties["environment"]["properties"] = _ENVIRONMENT
-        properties["inputs"]["additionalProperties"] = {"type": "object", "properties": _INPUT}
+        about = "The machine and software of the run."
+        properties["environment"] |= {"description": about, "properties": _ENVIRONMENT}
+        entry = {"type": "object", "description": "The source of each loaded model and data set."}
+        properties["inputs"]["additionalProperties"] = entry | {"properties": _INPUT}
     head = {
         "$schema": _Generator.schema_dialect,
         "title": f"quantscope {name}.json, format {SCHEMA}",
