@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
@@ -16,9 +17,11 @@ from pipeline.analysis.placement.facts import FACTS, Kind
 from pipeline.analysis.placement.rules import Rule
 from pipeline.analysis.placement.target import Target
 from pipeline.core.configs.wording import default_words, type_words
+from pipeline.core.limits import Limits
 from pipeline.dag.settings import Settings
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.catalogue import CATALOGUE
+from pipeline.report.store import schema
 from pipeline.report.views.column_help import COLUMN_HELP, IN_ONE_KIND
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import Stage
@@ -35,7 +38,7 @@ _INTRODUCTION = f"""\
 
 [Root keys](#root-keys) · [Stages](#stages) · [Tasks](#tasks) · [Recipe](#recipe) ·
 [Target rule file](#target-rule-file) · [Profilers](#profilers) · [Findings](#findings) ·
-[Columns](#columns)
+[Columns](#columns) · [Limits](#limits) · [Report format](#report-format)
 
 Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALUE`.
 
@@ -78,7 +81,13 @@ def reference() -> str:
         ),
         "## Columns",
         "These are the page's tooltips. See also [how figures are computed](methods.md).",
-        _table(("column", "meaning"), map(_column, COLUMN_HELP)),
+        _table(("column", "meaning"), _column_rows()),
+        "## Limits",
+        inspect.cleandoc(Limits.__doc__ or ""),
+        _table(("key", "meaning"), ((row[0], row[-1]) for row in _rows(Limits))),
+        "## Report format",
+        schema.OVERVIEW,
+        *map(_stored_fields, schema.FILES),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -148,9 +157,30 @@ def _row(owner: type[BaseModel], name: str, field: FieldInfo) -> tuple[str, ...]
     return f"`{name}`", type_words(field), default_words(field), meaning
 
 
-def _column(name: str) -> tuple[str, ...]:
-    others = (f"In `{kind}`: {text}" for (kind, own), text in IN_ONE_KIND.items() if own == name)
-    return f"`{name}`", ". ".join((COLUMN_HELP[name], *others))
+def _column_rows() -> Iterator[tuple[str, str]]:
+    """Columns with the same meaning share a row."""
+    names: dict[str, list[str]] = {}
+    for name in sorted({*COLUMN_HELP, *(own for _, own in IN_ONE_KIND)}):
+        others = (f"In `{kind}`: {it}" for (kind, own), it in IN_ONE_KIND.items() if own == name)
+        meaning = ". ".join(filter(None, (COLUMN_HELP.get(name), *others)))
+        names.setdefault(meaning, []).append(f"`{name}`")
+    return ((", ".join(own), meaning) for meaning, own in names.items())
+
+
+def _stored_fields(file: str) -> str:
+    """A list of the objects in a file's JSON Schema, each with its fields."""
+    root = json.loads(schema.schema_text(file))
+    objects = {f"`{file}.json`": root}
+    for name, field in root["properties"].items():
+        if "properties" in (own := field.get("additionalProperties", field)):
+            objects[f"`{name}`"] = own
+    lines = []
+    for title, own in (objects | root["$defs"]).items():
+        fields = {f"`{name}`": it.get("description") for name, it in own["properties"].items()}
+        plain = ", ".join(name for name, meaning in fields.items() if not meaning)
+        lines.append(f"- **{title}**. {own['description']} It has {plain}.")
+        lines += (f"  - {name}: {meaning}" for name, meaning in fields.items() if meaning)
+    return "\n".join(lines)
 
 
 def _required(text: str | None, what: str) -> str:

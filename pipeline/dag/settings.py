@@ -57,7 +57,7 @@ class Settings(Options):
     cache: bool = Field(
         True,
         description="Reuse the models that earlier runs made. False: neither read nor write the "
-        "[cache](cache.md)",
+        "[cache](ci.md#the-cache)",
     )
     cache_dir: str | None = Field(
         None,
@@ -77,7 +77,8 @@ class Settings(Options):
     junit: str | None = Field(
         None,
         min_length=1,
-        description="A file for the stages and gates as [JUnit XML](versions.md#junit)",
+        description="A file for the stages and gates as JUnit XML. A failed gate is a `failure`, "
+        "and a failed stage or an unfinished or refused run is an `error`",
     )
     device: Annotated[Device, BeforeValidator(_as_entry), Called("device")] = Field(
         Device(name="cpu"),
@@ -118,7 +119,7 @@ class Settings(Options):
     )
     # Declared after `stages`, since its validator reads them.
     limits: Limits | None = Field(
-        None, description="[Figures](versions.md#gates) that the model must meet, or exit 3"
+        None, description="[Figures](#limits) that the model must meet, or exit 3"
     )
 
     @field_validator("limits")

@@ -50,8 +50,8 @@ def prune(folder: Path, keep: int, yes: bool) -> int:
         print(printable(f"keep    {path}: {reason}"))
     for path in old:
         print(printable(f"remove  {path}  {size(sizes[path])}"))
-    question = f"Remove {counted(len(old), 'version')} and free {size(sum(sizes.values()))}?"
-    if not old or not (yes or _confirmed(question)):
+    print(f"{counted(len(old), 'version')} to remove, with {size(sum(sizes.values()))}.")
+    if not old or not (yes or _confirmed("Remove them for good?")):
         print("Nothing was removed.")
         return 0
     # While the question was open, a new run may have started to use one of them.

@@ -9,7 +9,7 @@ from pipeline.core.errors import InputError, UnfitRuntimeError
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.loading import load_model
-from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.model import OnnxModel, has_kv_cache
 from pipeline.models.runtime_names import require_installed, runtime_of
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.decoder_export import export_decoder, is_decoder
@@ -22,7 +22,7 @@ _LOG = logging.getLogger(__name__)
 
 def is_language_model(model: Model) -> bool:
     """Whether the model has a key-value cache, or will be exported with one."""
-    return bool(model.cache_names) if isinstance(model, OnnxModel) else is_decoder(model)
+    return has_kv_cache(model) or is_decoder(model)
 
 
 def exported(

@@ -40,7 +40,7 @@ def build(width=8):
 # What the manual tells the reader to save, and where.
 SAVED = {
     "configs/experiment/mine.yaml": ("extending", "yaml"),
-    "configs/hydra/launcher/cluster.yaml": ("sweeps", "yaml"),
+    "configs/hydra/launcher/cluster.yaml": ("ci", "yaml"),
     "my_checks.py": ("extending", "python", 1),
 }
 

@@ -104,7 +104,7 @@ def test_a_function_has_the_options_and_defaults_of_its_stage(kind):
     ("name", "names"),
     [
         ("python", [*pipeline.__all__, *pipeline.profiling.__all__]),
-        ("versions", list(Limits.model_fields)),
+        ("reference", list(Limits.model_fields)),
     ],
 )
 def test_a_page_names_all_that_it_covers(name, names):

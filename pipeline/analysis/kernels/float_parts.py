@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.analysis.speed.batches import is_language_model
 from pipeline.analysis.speed.op_profile import profiled
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
+from pipeline.models.onnx.model import has_kv_cache
 from pipeline.profiling.ops.events import Plan
 from pipeline.profiling.ops.merging import Merged
 from pipeline.runtimes.base import NotMeasuredError
@@ -68,7 +68,7 @@ def _time_shares(
     model: Model, data: Data
 ) -> tuple[dict[tuple[str, int], float | None], str | None]:
     plan = Plan(skip_first=1, active=3, repeat=1, threads=torch.get_num_threads())
-    batch = few_tokens(data.first()) if is_language_model(model) else data.first()
+    batch = few_tokens(data.first()) if has_kv_cache(model) else data.first()
     try:
         merged = Merged(profiled(model, model.device, batch, plan))
     except (InputError, NotMeasuredError) as error:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from pipeline.analysis.kernels.fallback import listed
 from pipeline.analysis.kernels.saturation import REMEDY
-from pipeline.analysis.speed.batches import is_language_model
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding
 from pipeline.data.batch import Batch, Data
@@ -24,6 +23,7 @@ from pipeline.metrics.error_sums import ErrorSums, State, decibels, is_mask
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Key, LayerGraph, Step, Tap
+from pipeline.models.onnx.model import has_kv_cache
 from pipeline.report.formats import cell, counted
 from pipeline.runtimes.readings import InexactKernel, LayerKernel, few_tokens, renamed
 
@@ -117,7 +117,7 @@ class SimulationCheck:
             return
         few = data.indices[:: max(data.samples // _SAMPLES, 1)][:_SAMPLES]
         data = replace(data, indices=few, batch_size=model.fixed_batch_size or _AT_ONCE)
-        batches = [few_tokens(data.first())] if is_language_model(model) else list(data)
+        batches = [few_tokens(data.first())] if has_kv_cache(model) else list(data)
         batches = [it for it in batches if not any(x.isnan().any() for x in it.inputs)]
         try:
             if not batches:

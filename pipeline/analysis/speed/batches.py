@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
 import torch
 
@@ -13,7 +12,7 @@ from pipeline.analysis.lineup import common_batch_size
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
-from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.model import has_kv_cache
 from pipeline.profiling.timing.rounds import pool_size_for
 
 Axes = tuple[tuple[int, ...], ...]  # the sequence axes of each input
@@ -27,13 +26,8 @@ def batch_sizes(
     option: int | list[int] | None, named: Mapping[str, Model], data: Data
 ) -> list[int]:
     # A language model usually writes one text at a time.
-    alone = any(map(is_language_model, named.values()))
+    alone = any(map(has_kv_cache, named.values()))
     return listed(option or common_batch_size(named) or (1 if alone else len(data.first())))
-
-
-def is_language_model(model: Model) -> TypeGuard[OnnxModel]:
-    """Whether the model is a file with a key-value cache."""
-    return bool(getattr(model, "cache_names", None))
 
 
 def listed(option: int | list[int]) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pipeline.analysis.speed.attempts import attempt, noisy_timing
-from pipeline.analysis.speed.batches import is_language_model, listed
+from pipeline.analysis.speed.batches import listed
 from pipeline.analysis.speed.options import LatencyOptions
 from pipeline.analysis.speed.side_by_side import Case
 from pipeline.core.errors import InputError
@@ -20,6 +20,7 @@ from pipeline.data.model_facts import facts_of
 from pipeline.models.base import Model
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.kv_cache import MASK, POSITIONS, TOKENS, completed
+from pipeline.models.onnx.model import has_kv_cache
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.report.formats import cell
@@ -56,7 +57,7 @@ class Generation:
         pools = {
             name: [*prompts, *(self.step(model, size, length) for length in self.lengths)]
             for name, model in self._models.items()
-            if is_language_model(model)
+            if has_kv_cache(model)
         }
         seconds = budget.max_seconds and budget.max_seconds / 2
         side = replace(budget, max_seconds=seconds, slow_rounds=_SIDE_ROUNDS)
@@ -166,7 +167,7 @@ def generation_measurements(row: Row) -> list[Measurement]:
 def _context(model: Model) -> int | None:
     """The model's context length. In a file, that is the number of rows in its table of rotary
     angles or position embeddings."""
-    if not is_language_model(model):
+    if not has_kv_cache(model):
         return facts_of(model, None).most_tokens
     for node in model.written_graph.all_nodes():
         rows = ops.input_of(node, 1) if node.op_type.startswith("Gather") else None

@@ -10,7 +10,7 @@ import torch
 from pipeline.analysis.inputs import Models, analysis, named_models, on_this_processor
 from pipeline.analysis.scores.findings import provider_findings
 from pipeline.analysis.speed.attempts import Attempt, noisy_timing, require_any
-from pipeline.analysis.speed.batches import batch_sizes, input_pool, is_language_model, listed
+from pipeline.analysis.speed.batches import batch_sizes, input_pool, listed
 from pipeline.analysis.speed.generation import Generation, generation_measurements
 from pipeline.analysis.speed.options import LatencyOptions
 from pipeline.analysis.speed.side_by_side import Case, time_models
@@ -22,6 +22,7 @@ from pipeline.core.results import Finding, Result, Row
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
 from pipeline.models.cut.pairing import cut_alike
+from pipeline.models.onnx.model import has_kv_cache
 from pipeline.profiling.memory.heap import return_freed_blocks
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
@@ -50,12 +51,12 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     _check_compile_options(options)
     named = named_models(models)
     named, stream = cut_alike(named, as_data(data, next(iter(named.values())), structure_only=True))
-    for decoder in filter(is_language_model, named.values()):
+    for decoder in filter(has_kv_cache, named.values()):
         decoder.unload()  # an idle session here would hold as much as the one that is timed
         return_freed_blocks()
     named = options.applied_to(named)
     sizes = batch_sizes(options.batch_size, named, stream)
-    decoders = list(filter(is_language_model, named.values()))
+    decoders = list(filter(has_kv_cache, named.values()))
     text = Generation(named, stream.first(), options) if decoders else None
     pools = {} if text else {size: input_pool(stream, size, options.pool_size) for size in sizes}
     counts = listed(options.threads or torch.get_num_threads())
@@ -123,7 +124,7 @@ def _groups(
     torch_ways = {"eager": "torch", "compile": _COMPILED}
     groups: dict[tuple[str, str], dict[str, Model]] = defaultdict(dict)
     # A group's first model is its reference, which for a language model must decode too.
-    for name, model in sorted(named.items(), key=lambda it: not is_language_model(it[1])):
+    for name, model in sorted(named.items(), key=lambda it: not has_kv_cache(it[1])):
         ways = [runtime for way, runtime in torch_ways.items() if way in options.torch_runtime]
         for runtime in ways if model.runtime == "torch" else [""]:
             groups[runtime, options.device_of(model)][name] = model

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pipeline.analysis.lineup import line_up
-from pipeline.analysis.speed.batches import is_language_model
 from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
+from pipeline.models.onnx.model import has_kv_cache
 from pipeline.profiling.ops.events import RUNTIME, Event, Plan, Role
 from pipeline.runtimes.base import NotMeasuredError
 from pipeline.runtimes.readings import Cause, Kernels
@@ -113,7 +113,7 @@ def explain_slowness(
     found = explain(sorted(steps, key=_total)[len(window.steps) // 2], kernels.causes)
     if found and found.cause in ("conversion", "integer") and model.support.unpacks_weights:
         found = found._replace(advice=found.advice + _WEIGHTS_ONLY)
-    is_inherent = found and found.cause in ("float", "integer") and is_language_model(model)
+    is_inherent = found and found.cause in ("float", "integer") and has_kv_cache(model)
     return found._replace(advice=_OF_DECODING) if found and is_inherent else found
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self, TypeGuard, cast
 
 import numpy as np
 import onnx
@@ -370,3 +370,8 @@ class OnnxModel(ExportedModel):
 
     def _results(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
         return {it.name: own for it, own in zip(self.proto.graph.output, outputs, strict=True)}
+
+
+def has_kv_cache(model: Model) -> TypeGuard[OnnxModel]:
+    """Whether the model is a language model's file, with a key-value cache."""
+    return isinstance(model, OnnxModel) and bool(model.cache_names)

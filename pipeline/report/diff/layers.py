@@ -22,7 +22,7 @@ def add_layers(found: Comparison, sides: Sides, model: str) -> None:
         if one is None or two is None:
             continue
         if obstacle := _obstacle(sides, one[0], one[1][0], two[0], two[1][0]):
-            found.notes.append(f"The layers of {two[0]} are not comparable: {obstacle}.")
+            found.notes.append(f"The layers of stage {two[0]} are not comparable: {obstacle}.")
             continue
         before, after = _by_identity(one[1]), _by_identity(two[1])
         moves += (

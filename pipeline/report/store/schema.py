@@ -18,8 +18,8 @@ FILES: dict[str, tuple[type[BaseModel], list[str]]] = {
 }
 OVERVIEW = f"""\
 A report's data is its `manifest.json`, and a `result.json` for each stage that has a result. Both
-carry `schema`, now {SCHEMA}. Every release reads all earlier formats. New fields can appear within a
-format, so ignore those that you do not know. NaN and infinity are stored as null. A result's
+carry `schema`, now {SCHEMA}. Every release reads all earlier formats. A format can gain new
+fields, so ignore those that you do not know. NaN and infinity are stored as null. A result's
 `shown_samples` are in `shown_samples.json`. Each table is also a CSV file, in which null is an
 empty cell. `python -m pipeline.report schema manifest` (or `result`) prints the JSON Schema."""
 
