@@ -40,35 +40,27 @@ stages: {}
 
 hydra:
   help:
-    app_name: quantscope
     template: |
-      Makes an int8 model, and finds where it loses accuracy, where it runs, and whether it is faster.
+      Quantizes a model, and says whether to ship it, where it loses accuracy, and how
+      fast it is.
 
-        quantscope +experiment=quantize
+        quantscope +experiment=quantize model=resnet18 data=photos
         quantscope +experiment=quantize model=custom model.path=float.onnx \
             data=custom data.path=x.npz data.label=y
-        quantscope +experiment=quantize model=timm model.name=resnet18.a1_in1k \
-            data=custom data.path=photos/
-        quantscope +experiment=qat_vs_float
-        quantscope +experiment=ptq_vs_float model=custom model.factory=my_net.build \
-            model.path=best.pt data=custom data.path=x.npz data.label=y
         quantscope +experiment=compare 'models=[float.onnx,int8.onnx]' \
             data=custom data.path=x.npz data.label=y
-        quantscope +experiment=compare data=custom data.path=x.npz data.label=y \
-            'models=[{factory:my_net.build,path:best.pt},int8.pt2]'
-        quantscope +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
-        quantscope +experiment=troubled
-        quantscope +experiment=tune stages.tuned.min_sqnr_db=40
-        quantscope +experiment=ptq_vs_float limits.min_sqnr_db=25 limits.min_speedup=1.2
-        quantscope -m +experiment=latency device=cpu,cuda,mps
-        quantscope --config-dir my_configs +experiment=mine
 
-      compare takes models that exist already, the reference first. Each is a path, a mapping of
-      load_model's options, or the word `model` for the model group's entry.
+      Experiments, chosen with +experiment=NAME:
+      $EXPERIMENTS
 
-      Choose from these groups with group=option:
-
+      Config groups, chosen with GROUP=OPTION:
       $APP_CONFIG_GROUPS
-      Set any option of a stage with ++stages.ID.OPTION=VALUE. Print the config with --cfg job.
-      Read and compare stored reports with quantscope report, and the cache with quantscope cache.
-      python -m pipeline is the same command as quantscope.
+
+        KEY=VALUE                 Sets a config key, as in limits.min_sqnr_db=25
+        ++stages.ID.OPTION=VALUE  Sets any option of a stage
+        -m, --multirun            Runs a job for each value, as in -m device=cpu,cuda
+        --config-dir DIR          Adds a folder of your own configs
+        --cfg job                 Prints the config, and runs nothing
+
+      `quantscope report` reads and compares stored reports, and `quantscope cache`
+      lists or clears the cache. `python -m pipeline` is the same as `quantscope`.

@@ -1,5 +1,6 @@
 # @package _global_
-# Structure only: shared and unused modules, and what can be fused. Nothing is trained or quantized.
+# Finds shared or unused modules, and what can be fused.
+# Nothing is trained or quantized.
 #   python -m pipeline +experiment=check
 name: check
 stages:

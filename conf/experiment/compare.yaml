@@ -1,5 +1,6 @@
 # @package _global_
-# Compares models that exist already, in any form, with the first of them, on all the samples.
+# Compares models that you have already with the first of them.
+# They may be in any format, and all the samples are used.
 #   python -m pipeline +experiment=compare 'models=[a.onnx,b.onnx]' data=custom data.path=x.npz
 name: compare
 models: []  # each entry becomes a load_model stage, and `${models}` then lists their ids

@@ -1,5 +1,6 @@
 # @package _global_
-# Is int8 faster? Times the float model, and its float and int8 files. Speed needs no training.
+# Times the float and int8 models.
+# Speed needs no training.
 #   python -m pipeline +experiment=latency
 #   python -m pipeline -m +experiment=latency device=cpu,cuda,mps
 name: latency

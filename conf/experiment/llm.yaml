@@ -1,5 +1,6 @@
 # @package _global_
-# Makes a 4-bit ONNX language model that generates text, and names the layers that cost it most.
+# Makes a 4-bit ONNX language model, and scores and times it.
+# It also names the layers that lose the most quality.
 #   python -m pipeline +experiment=llm model=huggingface \
 #       model.name=HuggingFaceTB/SmolLM2-135M-Instruct data=custom data.path=text.txt
 defaults:

@@ -1,5 +1,5 @@
 # @package _global_
-# How much memory does int8 save? Peak and by layer, for the float model and both its files.
+# Measures peak memory, and memory by layer, in float and int8.
 #   python -m pipeline +experiment=memory
 #   python -m pipeline +experiment=memory '++stages.memory.batch_size=[1,32]'
 name: memory

@@ -1,5 +1,5 @@
 # @package _global_
-# Is int8 faster, and why? Times float and int8, then shows each layer's kernel, time and memory.
+# Shows each layer's time, kernel and memory, in float and int8.
 #   python -m pipeline +experiment=profile
 #   python -m pipeline +experiment=profile model=resnet18 data=photos ++stages.ops.preset=detailed
 name: profile

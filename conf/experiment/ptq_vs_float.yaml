@@ -1,5 +1,5 @@
 # @package _global_
-# Quantizes a model with calibration alone, no fine-tuning, and compares every step.
+# Quantizes by calibration alone, and shows each layer's loss.
 #   python -m pipeline +experiment=ptq_vs_float
 name: ptq_vs_float
 stages:

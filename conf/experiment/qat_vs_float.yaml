@@ -1,5 +1,5 @@
 # @package _global_
-# Follows a model from float through QAT and int8 to the runtime's file, and compares every step.
+# Quantizes with fine-tuning (QAT), and shows each layer's loss.
 #   python -m pipeline +experiment=qat_vs_float
 name: qat_vs_float
 stages:

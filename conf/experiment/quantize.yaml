@@ -1,5 +1,5 @@
 # @package _global_
-# Makes the int8 file to ship, and scores and times it against the float one.
+# Makes the int8 file to ship, and scores and times it. Start here.
 #   python -m pipeline +experiment=quantize model=custom model.path=float.onnx \
 #       data=custom data.path=x.npz data.label=y
 name: quantize

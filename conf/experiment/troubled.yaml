@@ -1,9 +1,9 @@
 # @package _global_
-# A tour: the digits network with three faults planted on purpose. The report finds each of them,
-# and tuning repairs the numerical one.
+# A tour of the report, on a network with three planted faults.
+# The report finds each fault, and tuning repairs the numerical one.
 #   python -m pipeline +experiment=troubled
 defaults:
-  - override /recipe: minmax     # the default would mend the outlier by itself
+  - override /recipe: minmax     # the default would fix the outlier without tuning
   - override /target: bpu_bayes  # the accelerator that lacks the erf
 
 name: troubled

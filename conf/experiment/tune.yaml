@@ -1,5 +1,6 @@
 # @package _global_
-# Names the layers that cost the recipe its accuracy, then searches for one that meets the goals.
+# Searches for a recipe that meets your quality and speed goals.
+# It first names the layers that lose the most under the starting recipe.
 #   python -m pipeline +experiment=tune model=custom model.path=float.onnx \
 #       data=custom data.path=photos/ stages.tuned.min_sqnr_db=25 stages.tuned.min_speedup=1.2
 name: tune
@@ -12,7 +13,7 @@ stages:
   source:      {kind: load_model}
   float:       {kind: train, model: source, data: train_data}
   fused:       {kind: fuse, model: float, data: calib_data}
-  calib:       {kind: calibrate, model: fused, data: calib_data, optional: true}  # with blocks, tuned ranks the layers
+  calib:       {kind: calibrate, model: fused, data: calib_data, optional: true}  # left out for weights in blocks, whose layers `tuned` ranks
   blame:       {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, max_samples: auto, optional: true}
   tuned:
     kind: tune
@@ -20,7 +21,7 @@ stages:
     calibration: calib_data
     data: search_data
     holdout: eval_data
-    min_sqnr_db: null        # with no goal of quality, it aims at a model that can ship
+    min_sqnr_db: null        # with no goal for quality, it aims at the decision `ship`
     min_agreement: null
     max_accuracy_drop: null  # a fraction: 0.01 is one point
     min_speedup: null        # against the float model on the same runtime

@@ -13,11 +13,14 @@ import pipeline
 from pipeline.cli.exits import NEVER_BEGAN, exit_soon, exit_without_tracebacks
 from pipeline.core.interruption import INTERRUPTED, on_stop_signals
 
-_TOOLS = ("report", "cache")  # no override is a bare word, so these names are free
+_TOOLS = (
+    "report",
+    "cache",
+)  # an override always has a `=`, or starts with `~`, so these cannot clash
 
 
 def run_command() -> int:
-    """Both `quantscope` and `python -m pipeline`."""
+    """The entry point of both `quantscope` and `python -m pipeline`."""
     if sys.argv[1:] and sys.argv[1] in _TOOLS:
         command = "python -m pipeline" if Path(sys.argv[0]).name == "__main__.py" else "quantscope"
         tool = importlib.import_module(f"pipeline.{sys.argv[1]}.__main__")
@@ -35,12 +38,12 @@ def run_command() -> int:
     on_stop_signals(lambda number, frame: os._exit(status))
     if status == INTERRUPTED:
         exit_soon(status)
-    gc.freeze()  # or else the interpreter takes torch apart, object by object
+    gc.freeze()  # otherwise the exit is slow, since it frees torch's objects one by one
     return status
 
 
 def _open_closed_streams() -> None:
-    """After `>&-`, the next file to be opened would get all that is printed."""
+    """After `>&-`, the next file to be opened would take the closed stream's number and output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             stream = open(os.devnull, mode)  # noqa: PTH123, SIM115 - for the life of the process
@@ -49,7 +52,7 @@ def _open_closed_streams() -> None:
 
 
 def add_current_directory() -> None:
-    """For the user's modules. `python -m` puts it first, and a console script not at all."""
+    """Lets the user's modules be imported, as `python -m` does and a console script does not."""
     here = str(Path.cwd())
     if "" in sys.path or here in sys.path:
         return
@@ -57,7 +60,7 @@ def add_current_directory() -> None:
     if namesake is None or Path(namesake).samefile(pipeline.__file__):
         sys.path.insert(0, here)
         return
-    # Our subprocesses take over this path, and must find this package before the user's.
+    # Our subprocesses inherit this path, and must find this package before the user's.
     sys.path.append(here)
     os.environ["PYTHONSAFEPATH"] = "1"  # submitit starts its own with `python -m`
     print(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from pipeline.cli import launchers
 from pipeline.cli.compose import HYDRA_VERSION, compose_experiments, composed_yaml, with_quotes
 from pipeline.cli.config_source import Sources, reading_configs
 from pipeline.cli.exits import NEVER_BEGAN, REFUSED_OR_FAILED
+from pipeline.cli.help import help_text
 from pipeline.cli.refusal import note_refusal
 from pipeline.cli.sweep.launch import Plan, plan_sweep
 from pipeline.core import configs, redaction
@@ -83,9 +85,20 @@ def _sources(options: argparse.Namespace) -> Sources:
     if root is None and user and user != configs.BUILT_IN and (file := find_file(name, [user])):
         if options.config_name:
             root = user
-        else:  # it may as well belong to the user's training script
+        else:  # the file may belong to the user's training script instead
             print(f"note: {file} is only read with --config-name config.", file=sys.stderr)
     return Sources(root or configs.BUILT_IN, name, (user,) if user else ())
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    """The program as the user can call it from this directory, and the flags that find configs."""
+    is_script = Path(sys.argv[0]).stem == "quantscope"
+    path = Path(sys.argv[0] if is_script else sys.executable).absolute()
+    near = path.relative_to(Path.cwd()) if path.parent.parent.is_relative_to(Path.cwd()) else path
+    program = path.name if shutil.which(path.name) == str(path) else str(near)
+    flags = {it: getattr(options, f"config_{it}") for it in ("dir", "path", "name")}
+    given = [f"--config-{name}={value}" for name, value in flags.items() if value]
+    return [program, *["-m", "pipeline"] * (not is_script), *given]
 
 
 def _run(
@@ -94,16 +107,17 @@ def _run(
     overrides: list[str],
     show: Callable[[Path], None] | None,
 ) -> int:
-    if options.cfg and not options.help:
+    if options.help:
+        terminal.make_console().out(help_text(sources.own_folders), end="")
+        return 0
+    if options.cfg:
         composed = composed_yaml(sources, overrides, options.resolve)
         if options.cfg == "job":
             terminal.make_console().out(composed, end="")
             return 0
-    if options.help or options.cfg:
-        flags = (
-            ["--help"] if options.help else ["--cfg", options.cfg, *["--resolve"] * options.resolve]
+        _let_hydra_print(
+            sources, ["--cfg", options.cfg, *["--resolve"] * options.resolve], overrides
         )
-        _let_hydra_print(sources, flags, overrides)
         return 0
     patience()  # refuses a bad value before a report is claimed
     experiments = compose_experiments(sources, overrides, options.multirun)
@@ -113,7 +127,7 @@ def _run(
 
     from pipeline.cli.run import run  # late, so that help and refusals do not wait for it
 
-    return run(overrides, experiments, plan, show)
+    return run(overrides, experiments, plan, show, _command(options))
 
 
 def _launch_notes(
@@ -121,7 +135,7 @@ def _launch_notes(
 ) -> Iterator[str]:
     if plan is None:
         if any(item.startswith("hydra/launcher=") for item in overrides):
-            yield "this runs here and now, since a launcher is only used with -m."
+            yield "the launcher is ignored, since it is only used for a sweep (-m)."
     elif launchers.hides_gpus(plan.launcher) and any(
         each.settings.device.name.startswith(("cuda", AUTO)) for each in experiments
     ):
@@ -129,7 +143,7 @@ def _launch_notes(
 
 
 def _let_hydra_print(sources: Sources, flags: Sequence[str], overrides: Sequence[str]) -> None:
-    """Hydra's own entry point, for its --help and --cfg."""
+    """Calls Hydra's own entry point, for `--cfg hydra` and `--cfg all`."""
     own_arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, *flags]
     try:
         with reading_configs(sources):

@@ -1,4 +1,4 @@
-"""Takes a checked run or sweep from making its folder to its exit status, however it ends."""
+"""Runs a checked experiment or sweep: makes its folder, and returns its exit status."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def run(
     experiments: Sequence[Experiment],
     plan: Plan | None,
     show: Callable[[Path], None] | None = None,
+    command: Sequence[str] = (),
 ) -> int:
     first = experiments[0]
     names = {experiment.settings.name for experiment in experiments}
@@ -49,6 +50,7 @@ def run(
             else:
                 writer = SweepWriter(folder, name, first.stored_config, overrides, plan.jobs)
                 work = partial(run_sweep, plan, writer)
+            writer.note_command(command)
         except ReportError as error:  # there is nothing to keep yet
             watchdog.watch_report(None)
             shutil.rmtree(folder, ignore_errors=True)
@@ -63,9 +65,9 @@ def _complete(
     xml: Path | None,
     show: Callable[[Path], None],
 ) -> int:
-    """`work` closes the report however it ends, and `writer.fault` has what kept it from that."""
+    """`work` always tries to close the report. If it could not, `writer.fault` says why."""
     try:
-        _update_junit(writer, xml)  # now too, or a killed run would leave the last one's green file
+        _update_junit(writer, xml)  # now too, or a killed run would leave an earlier passing file
         if fault := _update_index(writer):
             writer.give_up(fault)
         work()
@@ -90,7 +92,7 @@ def _complete(
 
 
 def _update_index(writer: Writer) -> ReportError | None:
-    """Returns a lack of room. Any other fault may be another run's, and is not this one's loss."""
+    """Returns only a full disk. Other errors may come from other reports, and just get a note."""
     root = writer.folder.parents[1]
     try:
         write_index(root)
@@ -102,7 +104,7 @@ def _update_index(writer: Writer) -> ReportError | None:
 
 
 def _update_junit(writer: Writer, xml: Path | None) -> bool:
-    """False where a file was asked for and could not be written."""
+    """Returns False if a JUnit file was asked for and could not be written."""
     try:
         if xml is not None:
             junit.write_junit(store.read_report(writer.folder), xml)

@@ -121,6 +121,7 @@ class _Run:
     def run_all(self) -> None:
         self._take_turn(alone=False)
         _LOG.info("the run starts")
+        self._display.starting()
         self._log.require_written()
         # Imported late, so that the config is checked first and warnings reach the log. An
         # exception in the middle of the import can crash torch.
@@ -177,7 +178,8 @@ class _Run:
         stage = self._experiment.stages[stage_id]
         waited = self._take_turn(stage.measures_time)
         record = StageRecord(kind=stage.kind, status="ok", waited_seconds=waited, started=_now())
-        with self._display.running(stage_id, stage.kind):
+        is_measured = stage.measures_time or self._experiment.profiler is not None
+        with self._display.running(stage_id, stage.kind, is_measured):
             self._run_one(stage_id, record)
         record.ended = _now()
         record.seconds = record.seconds and record.seconds + self._passes.seconds[stage_id]

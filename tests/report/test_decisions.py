@@ -299,7 +299,7 @@ def test_the_recipe_that_tune_started_from_is_no_candidate_beside_it(bits, expec
 def test_the_next_step_is_for_the_stage_that_lost_it(report, limit, step):
     judge(report, "never", Limits(**limit))
 
-    said = next_step(report, topics(report))
+    said = str(next_step(report, topics(report)))
     remedies = ("++stages.qat.steps=0", "OVERRIDE", "SEVEN BITS", "REPLACE", "min_speedup")
     assert [remedy for remedy in remedies if remedy in said] == [step]
 
@@ -318,7 +318,7 @@ def test_an_override_that_gains_little_alone_is_not_the_next_step(cause, gain_db
     report = path(20, 20, 20, blame=Result(kind="sensitivity", tables={"advice": advice}))
     judge(report, "never", Limits(min_sqnr_db=30))
 
-    assert step in next_step(report, topics(report))
+    assert step in str(next_step(report, topics(report)))
 
 
 def test_the_goal_that_is_advised_for_tune_is_one_that_the_task_measures():
@@ -327,4 +327,4 @@ def test_the_goal_that_is_advised_for_tune_is_one_that_the_task_measures():
 
     report = run(noisy(20), 32, False, task="none", onnx=tuned)
 
-    assert "stages.onnx.min_sqnr_db=30" in next_step(report, topics(report))
+    assert "stages.onnx.min_sqnr_db=30" in str(next_step(report, topics(report)))

@@ -114,7 +114,7 @@ def test_the_finite_part_of_an_output_with_nan_passes_nothing():
         (
             {"t": latency(timing("float_onnx", 9.0, simulated=True), timing("onnx", 1.0, 9.0))},
             {"min_speedup": 0.1},
-            "no real model",
+            "no float or integer model",
         ),
     ],
 )

@@ -37,8 +37,10 @@ def test_the_next_step_is_the_least_size_that_should_meet_the_rule():
     """It is twice as bad as predicted, so 0.03 is not enough."""
     report = report_of(0.7, sizes=[(9e6, 0.0436), (10e6, 0.03), (11.04e6, 0.02), (12e6, 0.01)])
 
-    assert "++stages.small.max_size_mb=11.1 " in next_step(report, [])
-    assert "max_size_mb" not in next_step(report_of(0.7, sizes=[(9e6, 0.05), (10e6, 0.04)]), [])
+    assert next_step(report, []).command == "quantscope ++stages.small.max_size_mb=11.1"
+    assert "max_size_mb" not in str(
+        next_step(report_of(0.7, sizes=[(9e6, 0.05), (10e6, 0.04)]), [])
+    )
 
 
 @pytest.mark.parametrize(("chance", "verdict"), [(0.603, "same"), (0.62, "regression")])

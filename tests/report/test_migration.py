@@ -74,7 +74,7 @@ def test_a_stored_check_keeps_its_next_step(reason, step, tmp_path):
 
     report = read_report(folder)
 
-    assert step in next_step(report, topics(report))
+    assert step in str(next_step(report, topics(report)))
     assert [it.decision for it in candidates_of(report)] == ["check"]
 
 

@@ -73,10 +73,12 @@ def views(folder, said):
 
 def test_the_score_leads_with_the_references_and_the_interval(tmp_path, said):
     folder = run_of(tmp_path / "mine/v0001", SPEECH)
-    lead = "8.0% WER (+3.0 points against float's 5.0%, 95% interval +2.0 to +4.0, lower is better)"
+    change = "+3.0 points against float's 5.0%, 95% interval +2.0 to +4.0, lower is better"
+    lead = f"8.0% WER ({change})"
+    tile = f'<b>8.0%</b> WER</p> <p class="muted">{change}'
 
-    for text in views(folder, said):
-        assert lead in text and "speech, since it hums" in text and "a guess" in text
+    for text, wanted in zip(views(folder, said), (tile, lead, lead, lead), strict=True):
+        assert wanted in text and "speech, since it hums" in text and "a guess" in text
         assert not re.search("accuracy|agreement", text)
     assert lead in said("diff", folder, folder)
     write_index(tmp_path)
@@ -88,8 +90,10 @@ def test_without_labels_the_agreement_leads_and_the_reason_is_given(tmp_path, sa
     gap = {"name": "map", "value": None, "reason": "no label has a box"}
     folder = run_of(tmp_path, scored("detection", gap, figure("detection_agreement", 0.9)))
 
+    lead = r"90\.0%.{0,5}detection agreement.{0,50}95% interval 89\.0% to 91\.0%.{0,30}300 samples"
+
     for text in views(folder, said)[:3]:
-        assert "300 samples: 90.0% detection agreement (95% interval 89.0% to 91.0%)" in text
+        assert re.search(lead, text)
         assert "No mAP: no label has a box" in text
 
 
@@ -144,7 +148,9 @@ def test_the_next_step_is_a_goal_in_the_score(figures, goal):
     results = {"float": made("load_model", "float"), "calib": made("calibrate", "fake_quantized")}
     results |= {"onnx": made("export_onnx"), "scores": scored("any", *figures)}
 
-    assert f"+experiment=tune{goal} searches" in next_step(in_memory(results, needs=NEEDS), [])
+    step = next_step(in_memory(results, needs=NEEDS), [])
+
+    assert step.command == f"quantscope +experiment=tune{goal}"
 
 
 def test_the_step_after_tune_is_a_stricter_goal_for_that_stage():
@@ -153,7 +159,7 @@ def test_the_step_after_tune_is_a_stricter_goal_for_that_stage():
     tuned = made("tune").model_copy(update={"measurements": figures, "objections": own.objections})
     results = {"float": made("load_model", "float"), "onnx": tuned}
 
-    step = next_step(in_memory(results, needs={"onnx": ["float"]}), [])
+    step = str(next_step(in_memory(results, needs={"onnx": ["float"]}), []))
 
     assert "++stages.onnx.max_drop.wer=0.01" in step and "+experiment" not in step
 

@@ -30,6 +30,7 @@ from pipeline.report.formats import printable
 from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import RunStatus
+from pipeline.report.views.summary_table import job_status
 from pipeline.report.writing.recovery import end_job, shortage_in
 from pipeline.report.writing.writer import LOG_FILE
 
@@ -94,7 +95,8 @@ class Job:
         except CannotWriteError:
             disk_space.mark_full(self.sweep_folder)
         report = store.read_job(folder, self.name)
-        say(number, ": ".join(filter(None, (report.manifest.status, report.first_problem))))
+        shown = job_status(report, report.manifest.status)
+        say(number, ": ".join(filter(None, (shown, report.first_problem))))
 
     def _outcome(self, code: int, folder: Path) -> tuple[RunStatus, str]:
         """The status and reason to record if the job did not close its own report."""

@@ -1,1 +1,1 @@
-"""For each model that could be shipped: `ship`, `check` or `reject`, why, and what to do next."""
+"""Decides `ship`, `check` or `reject` for each quantized model, and says what to do next."""

@@ -1,4 +1,4 @@
-"""Finds the models that could be shipped, and weighs all that a run knows into a decision."""
+"""Finds the models that could be shipped, and decides on each from what the run measured."""
 
 from __future__ import annotations
 
@@ -10,23 +10,24 @@ from pipeline.report.decisions import wording
 from pipeline.report.decisions.figures import Figures, figures_in, first, model_to_ship
 from pipeline.report.decisions.gates import broken_limit
 from pipeline.report.formats import counted
-from pipeline.report.store.manifest import DECISIONS, Candidate
+from pipeline.report.store.manifest import DECISIONS, Candidate, Decision
 from pipeline.report.store.report import STAGES_FOLDER, Report
 
-# These make the figures worthless, whatever they are.
+# With one of these findings, the scores cannot be trusted, however good they are.
 _VOIDING = ("random_calibration", "guessed_preprocessing", "data_overlap", "labels_unfit")
-# The model would do worse in use than it did here.
+# With one of these, the model would do worse in production than it did in the run.
 _HIDDEN = ("float16_overflow", "batch_dependent", "calibration_mismatch", "bias_overflow")
-_WORDS = ("a", "it", "its", "the", "channel", "sample", "stage", "your")  # that start our sentences
+# The words that our own reasons start with.
+_WORDS = ("a", "it", "its", "the", "channel", "sample", "stage", "your", "no", "there")
 
 
 @dataclass
 class Evidence:
-    """For and against one model."""
+    """What a run found for and against one model."""
 
     quality: Figures | None = None
-    objections: list[Objection] = field(default_factory=list)  # the gravest first
-    findings: list[Finding] = field(default_factory=list)  # those that stand in its way
+    objections: list[Objection] = field(default_factory=list)  # the most serious first
+    findings: list[Finding] = field(default_factory=list)  # those that rule out `ship`
 
     @property
     def rejection(self) -> str | None:
@@ -34,12 +35,12 @@ class Evidence:
 
 
 def candidates_of(report: Report) -> list[Candidate]:
-    """As the run decided. A report that holds no decisions gets today's."""
+    """The stored decisions. A report without any is decided by the current rules."""
     return report.manifest.candidates or decide(report)
 
 
 def featured(report: Report) -> str | None:
-    """The model that the page leads with: the one held to limits, or else the best candidate."""
+    """The model that the page leads with: the one that limits apply to, or the best candidate."""
     last, found = model_to_ship(report), candidates_of(report)
     if not found or any(gate.model for gate in report.manifest.gates):
         return last
@@ -47,7 +48,7 @@ def featured(report: Report) -> str | None:
 
 
 def decide(report: Report) -> list[Candidate]:
-    """On the quantized and the 16-bit models, but for those that another stands for."""
+    """Decides on each quantized or 16-bit model, unless the run has a later form of it."""
     models = [it for it in report.results if report.is_quantized(it) or _is_reduced(report, it)]
     return [_decide(report, it) for it in models if not _has_a_later_form(report, it, models)]
 
@@ -57,7 +58,10 @@ def is_simulation(report: Report, model: str) -> bool:
 
 
 def _is_reduced(report: Report, model: str) -> bool:
-    """A 16-bit or rounded model that others are made from, or held against, is the float model."""
+    """Whether it is a candidate with 16-bit or quantized weights in a float graph.
+
+    One that other models are made from, or compared with, counts as the float model instead.
+    """
     facts = report.model(model)
     if not (facts and (facts.half_precision or facts.rounded_weights)):
         return False
@@ -68,7 +72,7 @@ def _is_reduced(report: Report, model: str) -> bool:
 
 def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
     origin, own = report.path_to(model)[0], report.results[model]
-    if own.kind == "quantize":  # `tune` has weighed the recipe that it starts from
+    if own.kind == "quantize":  # `tune` has already tried the recipe that it starts from
         tuned = (it for at, it in report.of_kind("tune").items() if report.path_to(at)[0] == origin)
         starts = (row for it in tuned for row in it.tables.get("trials", [])[:1])
         return _methods(own.summary) in map(_methods, starts)
@@ -84,51 +88,68 @@ def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
 
 
 def _methods(row: Row) -> Row:
-    """Of few samples, `tune` calibrates on only a share."""
+    """The recipe without `calibration_share`, which `tune` lowers when it has few samples."""
     return {**(row.get("recipe") or {}), "calibration_share": None}
 
 
 def _decide(report: Report, model: str) -> Candidate:
+    decision, why = weigh(report, model)
+    facts = (f"{name}: {text}." for name, text in figures_in_words(report, model))
+    reason = " ".join([*[why] * (decision != "ship"), *facts])
+    return Candidate(model=model, decision=decision, reason=reason, file=file_of(report, model))
+
+
+def weigh(report: Report, model: str) -> tuple[Decision, str]:
+    """The decision on a model, and the reason for it without the figures."""
     found, gate = evidence(report, model), broken_limit(report, model)
-    sizes, timing = wording.sizes_of(report, model), first(report, "speed", model)
-    rejection = found.rejection or (gate and f"it fails a limit: {gate.message}")
+    if rejection := found.rejection or (gate and f"it fails a limit: {gate.message}"):
+        return "reject", _sentence(rejection)
+    sizes, speed = (
+        wording.sizes_of(report, model),
+        wording.shown_speed(first(report, "speed", model)),
+    )
+    gains = (
+        [f"{sizes.ratio:.1f}× smaller"] if sizes and sizes.ratio >= wording.NOTABLE_RATIO else []
+    )
+    gains += ["faster"] * (speed == "faster")
     against = [f"{it.message} ({it.code})" for it in found.findings]
     against += [*(it.reason for it in found.objections), *_gaps(report, model, found)]
-    is_smaller = sizes and sizes.ratio >= wording.NOTABLE_RATIO
-    if not is_smaller and wording.shown_speed(timing) != "faster":
-        against.append("it was not shown to be smaller or faster")
-    sentences = [text.rstrip(".") for text in ([rejection] if rejection else against[:2])]
-    if found.quality:
-        samples = found.quality.items[0].samples
-        where = f" on {counted(samples, 'sample')}" if samples else ""
-        sentences.append(f"Quality{where}: {', '.join(wording.quality_words(found.quality))}")
-    sentences += [f"Size: {sizes.text}"] if sizes else []
-    if timing and not timing.simulated:
-        sentences.append(
-            f"Speed on {timing.conditions.get('runtime')}: {wording.speed_words(timing)}"
-        )
+    against += ["it was not shown to be smaller or faster"] * (not gains)
+    if against:
+        return "check", " ".join(map(_sentence, against[:2]))
+    but = ", but it is slower on this machine" * (speed == "slower")
+    return "ship", f"It is {' and '.join(gains)}, and its quality holds{but}."
+
+
+def figures_in_words(report: Report, model: str) -> Iterator[tuple[str, str]]:
+    """The model's quality, size and speed, as far as they were measured."""
+    if quality := evidence(report, model).quality:
+        lead, *others = wording.quality_words(quality, brief=True) or [""]
+        samples = quality.items[0].samples
+        lead += f" on {counted(samples, 'sample')}" if samples else ""
+        yield "Quality", "; ".join([lead, *others]).strip()
+    if sizes := wording.sizes_of(report, model):
+        yield "Size", sizes.text
+    if (timing := first(report, "speed", model)) and not timing.simulated:
         is_said = wording.shown_speed(timing, "prefill_speedup") == "slower"
         found_slower = ("slower_prefill", model) in ((it.code, it.model) for it in report.findings)
-        sentences += ["its prefill was slower on some prompts"] * (found_slower and not is_said)
-    return Candidate(
-        model=model,
-        decision="reject" if rejection else "check" if against else "ship",
-        reason=" ".join(_capitalised(text) + "." * (text[-1:] != "?") for text in sentences),
-        file=file_of(report, model),
-    )
+        prefill = "; its prefill was slower on some prompts" * (found_slower and not is_said)
+        runtime = timing.conditions.get("runtime")
+        yield "Speed", f"on {runtime}, " * bool(runtime) + wording.speed_words(timing) + prefill
 
 
 def file_of(report: Report, model: str) -> str | None:
-    """Within the report, or the path as given."""
+    """The model's file: relative to the report, or the path that the user gave."""
     if saved := getattr(report.model(model), "file", None):
         return f"{STAGES_FOLDER}/{model}/{saved}"
     given = report.manifest.inputs.get(model, {})
     return given.get("given_path") or given.get("path")
 
 
-def _capitalised(text: str) -> str:
-    """Only our own words: a model's or a layer's name keeps its case."""
-    return text[0].upper() + text[1:] if text.partition(" ")[0] in _WORDS else text
+def _sentence(text: str) -> str:
+    """Only our own words get a capital: a model's or a layer's name keeps its case."""
+    text = text[0].upper() + text[1:] if text.partition(" ")[0] in _WORDS else text
+    return text if text.endswith("?") else f"{text.rstrip('.')}."
 
 
 def _gaps(report: Report, model: str, found: Evidence) -> Iterator[str]:
@@ -136,7 +157,7 @@ def _gaps(report: Report, model: str, found: Evidence) -> Iterator[str]:
     if found.quality is None:
         yield "its quality was not measured against a float model"
     if is_simulation(report, model):
-        yield "it only simulates quantization. Export it, and score the real kernels"
+        yield "it only simulates quantization, so the real integer kernels were not scored"
     failed = (stage for stage, it in manifest.stages.items() if it.status == "failed")
     readers = [it for it in (*failed, *manifest.stages_left) if model in manifest.needs.get(it, ())]
     if readers:
@@ -146,7 +167,7 @@ def _gaps(report: Report, model: str, found: Evidence) -> Iterator[str]:
 
 
 def evidence(report: Report, model: str) -> Evidence:
-    """From the scores that speak most against it, among those that can be believed."""
+    """Where several stages scored the model, the worst result that can be trusted counts."""
     scored, others = [], []
     for stage, result in report.results.items():
         if model not in result.objections:
@@ -167,7 +188,7 @@ def evidence(report: Report, model: str) -> Evidence:
 
 
 def _findings_against(report: Report, model: str) -> Iterator[Finding]:
-    """What was found in the model, in its simulation, or in the stages that made it."""
+    """The findings that rule out `ship`: on the model, its simulation or the stages before it."""
     sources = report.sources(model)
     for stage, result in report.results.items():
         for it in (it for it in result.findings if it.severity != "info"):

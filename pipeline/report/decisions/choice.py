@@ -1,7 +1,7 @@
-"""Which file to ship on which runtime, from a sweep over runtimes.
+"""Chooses which file to ship on which runtime, from a sweep over runtimes.
 
-Jobs that differ only in their runtime have their files scored and timed together in one more run,
-a comparison. Its first float model is the baseline of them all.
+The files of jobs that differ only in their runtime are scored and timed together in one extra run,
+called a comparison. The first float model of that run is the baseline for all the files.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def _is_runtime(key: str) -> bool:
 
 
 def alike_jobs(sweep: Report) -> list[list[JobRecord]]:
-    """The jobs of each comparison. None where the runtime is not swept, or nothing is timed."""
+    """The jobs of each comparison. Empty if the runtime is not swept, or nothing is timed."""
     records, groups = sweep.job_records(), dict[str, list[JobRecord]]()
     keys = swept_keys(records)
     if any(map(_is_runtime, keys)) and any(timing_stage(it) for it in sweep.jobs.values()):
@@ -40,7 +40,7 @@ def timing_stage(run: Report) -> str | None:
 
 
 def deployed_files(job: Report | None) -> dict[str, str]:
-    """By model, those that the job timed. Torch models run alike under every runtime."""
+    """The runtime files that the job timed, by model. Torch models do not depend on the runtime."""
     if job is None or job.manifest.status != "ok" or not (stage := timing_stage(job)):
         return {}
     timed = job.models_read_by(stage) if job.manifest.stages[stage].succeeded else []
@@ -49,18 +49,18 @@ def deployed_files(job: Report | None) -> dict[str, str]:
 
 
 def entry_id(job: int, model: str) -> str:
-    """What a comparison calls a job's model."""
+    """The stage id that a job's model has in a comparison."""
     return f"job{job}_{model}"
 
 
 def leading_scores(run: Report) -> list[Measurement]:
-    """The task's score, and the figure that holds a model against the baseline."""
+    """The task's score, and the main figure that compares a model with the baseline."""
     own = in_leading_order(it for each in scores(run).values() for it in each.main).values()
     return [*{it.relative: it for it in reversed(own)}.values()][::-1]
 
 
 def contenders(sweep: Report, number: int) -> list[Row]:
-    """A row for each model of a comparison, and one for each of its jobs that gave none."""
+    """A row for each model of a comparison, and a row for each job that gave no model."""
     keys, rows = list(filter(_is_runtime, swept_keys(sweep.job_records()))), list[Row]()
     run = sweep.comparisons.get(number)
     for record in alike_jobs(sweep)[number]:
@@ -76,7 +76,7 @@ def contenders(sweep: Report, number: int) -> list[Row]:
         for model, file in files.items():
             place = "" if job.is_given(model) else f"{JOBS_FOLDER}/{record.number}/"
             row = _figures(run, job, record.number, model) if run and not run.first_problem else {}
-            if "runtime" in row:  # a file may have a runtime of its own
+            if "runtime" in row:  # a file can name another runtime than its job's
                 row["runtime"] += "".join(options)
             rows.append(head | {"model": model, "file": place + file} | row)
     return rows
@@ -90,24 +90,24 @@ def _figures(run: Report, job: Report, number: int, model: str) -> Row:
     row["file_bytes"] = size and size.value("file_bytes")
     row["decision"], row["reason"] = _decision(run, name, job, model)
     timings = tables.get("timings", [])
-    # Only the first batch size and thread count, and only those on the baseline's device.
+    # Use only the first batch size and thread count, and only timings on the baseline's device.
     case = [[it[key] for key in _CASE] for it in timings]
     own = (it for it, at in zip(timings, case, strict=True) if at == case[0])
     if (timing := next((it for it in own if it["model"] == name), None)) is None:
         why = (it["reason"] for it in tables.get("not_timed", ()) if it["model"] == name)
-        return row | {"reason": next(why, row["reason"] or "it was not timed beside the baseline")}
+        return row | {"reason": next(why, row["reason"] or "it was not timed with the baseline")}
     row |= {key: timing[key] for key in ("runtime", *_CASE, "median_ms", "min_ms", "noise")}
     row["is_baseline"] = not (timing["reference"] or timing["common_reference"])
     if run.manifest.stages[stage].alone is False:
         row["noise"] = "another run worked on this host"
     if str(timing["reference"]).startswith(entry_id(number, "")):
         row["speedup"] = timing["speedup"]
-    prefix = "" if timing["common_reference"] else "common_"  # with one runtime, its own
+    prefix = "" if timing["common_reference"] else "common_"  # with one runtime there is no other
     return row | {key: timing[key.removeprefix(prefix)] for key in _COMMON}
 
 
 def _decision(run: Report, name: str, job: Report, model: str) -> tuple[str, str | None]:
-    """The worst of what its job decided, its scores against the baseline, and the job's limits."""
+    """The worst of three: the job's decision, the scores against the baseline, and the limits."""
     found = evidence(run, name)
     held = replace(run, manifest=run.manifest.model_copy(update={"gates": job.manifest.gates}))
     against: list[tuple[str, str]] = [(it.decision, it.reason) for it in found.objections]
@@ -146,20 +146,22 @@ def choose(sweep: Report) -> list[Choice]:
 def _fastest(
     rows: list[Row], run: Report | None, host: str | None
 ) -> tuple[list[Row], str | None, str]:
-    """Of those that can ship, the fastest and any that it was not shown to beat. Then the noise
-    that bears on that, and the words for it all."""
+    """Returns the fastest rows that can ship, any noise in their timing, and a sentence on both.
+
+    A row ties with the fastest unless it was shown to be slower.
+    """
     timed = [it for it in rows if it["median_ms"]]
     fit = sorted((it for it in timed if it["decision"] == "ship"), key=lambda it: it["median_ms"])
     if not fit:  # as when the comparison has a problem
-        problem = (run and run.first_problem) or "no model was both timed and found fit to ship"
+        problem = (run and run.first_problem) or "no model that was timed has the decision `ship`"
         return [], None, f"No choice: {problem}."
     if not all(it["is_baseline"] or it["common_speedup_low"] for it in fit):
         return [], None, "No choice: too few calls were timed."
     best, baseline = fit[0], next((it for it in timed if it["is_baseline"]), timed[0])
-    # Noise only adds time, so it cannot hide a model whose fastest call loses too.
+    # Noise only adds time, so it does not matter for a model whose fastest call is slower too.
     close = [baseline, *(it for it in fit if it["min_ms"] <= best["median_ms"] / SAME_SPEED)]
     noise = next((it["noise"] for it in close if it["noise"]), None)
-    times = ("median_ms", "min_ms") if noise else ("median_ms",)  # it moves the fastest call least
+    times = ("median_ms", "min_ms") if noise else ("median_ms",)  # noise spares the minimum
     tied: dict[str, Row] = {}
     for it in fit:
         is_near = any(best[key] >= SAME_SPEED * it[key] for key in times)
@@ -167,9 +169,9 @@ def _fastest(
             tied.setdefault(f"{it['file']} on {it['runtime']}", it)
     text = f"On {host}, at batch {best['batch_size']}, ship {' or '.join(tied)}: "
     if len(tied) > 1 or best is baseline:
-        text += "nothing that is fit to ship was shown to be faster"
+        text += "no other model that can ship was shown to be faster"
     elif noise:
-        text += "it is ahead both by its interval and by its fastest call"
+        text += "both its median time and its fastest call are ahead"
     else:
         ratio, low, high = (best[key] for key in _COMMON)
         text += f"{ratio:.2f}× the speed of {_named(baseline)} (95%: {low:.2f} to {high:.2f})"

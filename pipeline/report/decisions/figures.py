@@ -12,7 +12,7 @@ from pipeline.core.measurements import STANDARD, conditions_text, measured
 from pipeline.core.results import About, Measurement
 from pipeline.report.store.report import Report
 
-# What our own stages are to measure. Only this tells of one that failed, or is still to come.
+# The kind of stage that measures each topic. A failed or pending stage has no figures to show it.
 KIND_ABOUT: dict[About, str] = {
     "quality": "evaluate",
     "speed": "latency",
@@ -25,14 +25,14 @@ SAME_SPEED = 0.95
 
 
 class Figures(BaseModel):
-    """What one stage measured about one side of one model, under one set of conditions."""
+    """What one stage measured on one topic, such as speed, for one model and set of conditions."""
 
     stage: str
     model: str
     about: About
     conditions: dict[str, Any]
     items: list[Measurement]
-    task: str | None = None  # that gave the figures of quality their meaning
+    task: str | None = None  # the task that the quality was scored by
     task_settings: dict[str, Any] = {}
 
     def get(self, name: str, part: str = "") -> Measurement | None:
@@ -43,7 +43,7 @@ class Figures(BaseModel):
 
     @property
     def main(self) -> list[Measurement]:
-        """Those to show. A reference agrees with itself, which is no figure."""
+        """The measurements to show. A reference's agreement with itself is left out."""
         own = (it for it in self.items if not it.part and it.ranked is not None)
         own = (it for it in own if it.name != "sqnr_db" or it.state or not self.is_of_tokens)
         return [it for it in own if not (it.relative and it.reference == it.model)]
@@ -54,7 +54,7 @@ class Figures(BaseModel):
 
     @property
     def is_of_tokens(self) -> bool:
-        """The SQNR of logits says little: adding one number to them all changes no prediction."""
+        """Whether it is of a language model, whose SQNR says little: logits may all shift alike."""
         return self.task == "language_model"
 
     @property
@@ -69,10 +69,10 @@ class Figures(BaseModel):
 def figures_of(
     report: Report, about: About | None = None, model: str | None = None
 ) -> list[Figures]:
-    """In the order of the stages.
+    """The report's figures, in the order of the stages.
 
-    Sizes come from the stage that made a model. What else that stage measured, as `tune` does,
-    stands in only where no other stage measured the same.
+    Sizes come from the stage that made a model. Other figures of that stage, such as `tune`'s
+    scores, are used only where no analysis measured the same topic.
     """
     found = [
         it
@@ -90,7 +90,7 @@ def figures_of(
 
 
 def figures_in(report: Report, stage: str) -> list[Figures]:
-    """A name that comes again, as for a model that is listed twice, starts another group."""
+    """One stage's figures. A repeated name, as of a model listed twice, starts a new group."""
     groups: dict[tuple[str | None, str, str, int], Figures] = {}
     seen: Counter[object] = Counter()
     for it in _measurements(report, stage):
@@ -126,7 +126,7 @@ def _measurements(report: Report, stage: str) -> Iterator[Measurement]:
 
 
 def _add_doubts(report: Report, own: Figures, reference: Figures | None) -> None:
-    """What the rest of the run says against a timing."""
+    """Marks a timing as noisy if its reference was, or if another run shared the host."""
     record = report.manifest.stages.get(own.stage)
     shared = "another run worked on this host" if record and record.alone is False else None
     for at, it in enumerate(own.items):
@@ -136,30 +136,32 @@ def _add_doubts(report: Report, own: Figures, reference: Figures | None) -> None
             is_void = it.simulated or bool(reference and reference.simulated)
             if is_void or it.value is None:  # a ratio to a simulation says nothing
                 update |= dict.fromkeys(("value", "low", "high"))
-                update["reason"] = "no real model of its runtime is listed before it"
+                update["reason"] = (
+                    "no float or integer model on the same runtime is listed before it"
+                )
         own.items[at] = it.model_copy(update=update)
 
 
 def first(report: Report, about: About, model: str | None) -> Figures | None:
-    """The figures that stand for a model: of its timings, a real one with a speed-up."""
+    """A model's main figures on a topic. Among timings, a real one with a speed-up is preferred."""
     own = [it for it in figures_of(report, about, model or "") if it.main]
     return min(own, key=lambda it: (it.simulated, it.value("speedup") is None), default=None)
 
 
 def in_leading_order(figures: Iterable[Measurement]) -> dict[str, Measurement]:
-    """By name: scores against labels, figures against the reference, and last its SQNR."""
+    """By name: first the scores against labels, then those against the reference, then SQNR."""
     ordered = sorted(figures, key=lambda it: (it.relative, it.name == "sqnr_db"))
     return {it.name: it for it in ordered if it.name != "worst_channel_sqnr_db"}
 
 
 def about_of(report: Report, name: str) -> About:
-    """What the measurements of a name are about."""
+    """The topic, such as quality or speed, of the measurements with this name."""
     own = (it.about for it in figures_of(report) if it.get(name))
     return next(own, STANDARD[name].about if name in STANDARD else "other")
 
 
 def scores(report: Report) -> dict[str, Figures]:
-    """By model, from the first stage that scored any: the others may use other references."""
+    """Quality by model, from the first stage that scored. Later ones may use another reference."""
     own = [it for it in figures_of(report, "quality") if it.stage != it.model]
     return {it.model: it for it in own if it.stage == own[0].stage}
 
@@ -174,9 +176,9 @@ def speed_verdict(speedup: Measurement | None) -> str | None:
 
 
 def model_to_ship(report: Report) -> str | None:
-    """The one held to the limits, or else the last that the first stage to score any lists.
+    """The model that limits apply to. By default, the last one that the first scoring stage lists.
 
-    Without one, the last to be timed, or else tuned, placed, read for its kernels or weighed.
+    If nothing was scored, it is the last model that was timed, tuned or otherwise analysed.
     """
     if held := next((it.model for it in report.manifest.gates if it.model and not it.stage), None):
         return held
@@ -192,7 +194,7 @@ def model_to_ship(report: Report) -> str | None:
 
 
 def models_by_stage(report: Report, about: About) -> dict[str, list[str]]:
-    """Those that each analysis was given, even if it failed or was skipped on some of them."""
+    """The models that each analysis of a topic was given, even if it failed or was skipped."""
     found = {}
     for stage, kind in report.manifest.kinds.items():
         is_analysis = stage in report.results and not report.model(stage)

@@ -1,4 +1,4 @@
-"""Holds a finished run against `fail_on`, `limits` and the goals of `tune`."""
+"""Checks a finished run against `fail_on`, `limits` and the goals of `tune`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pipeline.report.store.report import Report
 def judge(report: Report, fail_on: str, limits: Limits | None) -> None:
     """Fills the manifest's `gates` and `failed_gates`."""
     manifest, limits = report.manifest, limits or Limits()
-    manifest.gates = []  # earlier ones would name the model to ship
+    manifest.gates = []  # `model_to_ship` would take its answer from earlier gates
     model = limits.model or model_to_ship(report)
     gates = [
         *_severity_gates(report, fail_on),
@@ -37,7 +37,7 @@ def judge(report: Report, fail_on: str, limits: Limits | None) -> None:
 
 
 def lesser_figures(report: Report) -> list[str]:
-    """The metrics that lead neither with labels nor without, and that no gate names."""
+    """The metrics that a full screen can drop: not a leading metric, and not named by a gate."""
     found = (it for own in figures_of(report, "quality") for it in own.main)
     own = in_leading_order(found)
     leading = {it.relative: name for name, it in reversed(own.items())}
@@ -47,12 +47,12 @@ def lesser_figures(report: Report) -> list[str]:
 
 
 def limit_of(gate: Gate) -> Limit | None:
-    """None for `fail_on`, and for a stage's own goal."""
+    """The limit behind a gate. None for `fail_on`, and for a goal of `tune`."""
     return None if gate.limit is None or gate.stage else Limit.of(gate.name, gate.limit)
 
 
 def broken_limit(report: Report, model: str) -> Gate | None:
-    """A gate that the model fails, or a limit that its figure breaks though another is gated."""
+    """A gate that the model fails, or a limit on another model that this one would fail."""
     gates = report.manifest.gates
     own = [gate for gate in gates if gate.model == model]
     checks = (_check(report, limit, model) for limit in filter(None, map(limit_of, gates)))
@@ -68,8 +68,10 @@ def _severity_gates(report: Report, fail_on: str) -> Iterator[Gate]:
 
 
 def _check(report: Report, limit: Limit, model: str | None) -> Gate:
-    """Quality comes from the first stage that holds the model against another. All else counts
-    wherever it was measured, and so does a stage that failed to measure it."""
+    """Quality is taken from the first stage that compares the model with another.
+
+    Any other figure must meet the limit in every stage, and a stage that failed counts against it.
+    """
     own = figures_of(report, model=model or "")
     groups = [it for it in own if any(each.name == limit.name for each in it.items)]
     about = about_of(report, limit.name)
@@ -78,7 +80,7 @@ def _check(report: Report, limit: Limit, model: str | None) -> Gate:
         groups = [it for it in groups if it.stage == stage]
     gaps = [] if about == "quality" and groups else list(_unfinished(report, about, model))
     if limit.name == "speedup" and any(it.value("speedup") for it in groups):
-        # Under one runtime it may be the first model, and so have no speed-up.
+        # On one of its runtimes it may be the reference, which has no speed-up.
         groups = [it for it in groups if it.value("speedup") or it.simulated or not it.main]
     if not groups and not gaps and about in KIND_ABOUT:
         gaps = [f"no `{KIND_ABOUT[about]}` stage {'lists it' if model else 'is in the experiment'}"]

@@ -1,13 +1,16 @@
-"""The one thing to do next, for the model that the report leads with."""
+"""The one thing to do next for the model that the report leads with, and the command for it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from pipeline.core.results import ALLOWED_KL, LAST_BIT, About, Gate
+from pipeline.core.results import ALLOWED_KL, LAST_BIT, REAL_SAMPLES, About, Gate, Measurement
+from pipeline.report.decisions import commands
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured, is_simulation
+from pipeline.report.decisions.commands import in_experiment, rerun
 from pipeline.report.decisions.figures import (
     Figures,
     about_of,
@@ -18,145 +21,242 @@ from pipeline.report.decisions.figures import (
 )
 from pipeline.report.decisions.gates import limit_of
 from pipeline.report.decisions.topics import Topic
-from pipeline.report.decisions.wording import TRY_RUNTIMES, worst_sqnr
+from pipeline.report.decisions.wording import shown_speed, worst_sqnr
 from pipeline.report.formats import label
 from pipeline.report.store.report import Report
 
-_RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
-_MIX = (
-    "Quantize the float model with +experiment=llm. It gives 8 bits to the layers that cost most, "
-    "as far as ++stages.quantized.max_size_mb allows."
-)
-_MEASURE = "To measure quality, run +experiment=quantize or +experiment=compare."
-# The findings that can explain a loss, those that name a cause first.
+_RANK = "Leave the most sensitive layers in float. The report's table of layers names them."
+# The findings that can explain a loss. Those that name a cause come first.
+_RANGE_FAULTS = ("outlier_channel", "ruined_channels", "clipping", "wide_range", "divergence")
 _CAUSES = (
     *("nonfinite", "uncalibrated", "calibration_mismatch", "batch_dependent", "float16_overflow"),
-    *("bias_overflow", "shared_scale", "sensitive_layer"),
-    *("outlier_channel", "ruined_channels", "clipping", "wide_range", "divergence"),
+    *("bias_overflow", "shared_scale", "sensitive_layer", *_RANGE_FAULTS),
 )
-# For a limit that is not on quality: the findings that can be why it fails, and the step without.
-_BEHIND_A_LIMIT: dict[About, tuple[tuple[str, ...], str]] = {
-    "speed": (
-        ("noisy_timing", "slower", "float_fallback"),
-        "+experiment=profile shows where the time goes.",
-    ),
-    "placement": (("unsupported_op", "cpu_fallback"), "Read the layers' placement below."),
-    "kernels": (("float_fallback",), "Read the layers' kernels below."),
-    "size": ((), "Quantize more of its weights, or give them fewer bits."),
+# For a limit that is not on quality: the findings that can explain why it fails.
+_BEHIND_A_LIMIT: dict[About, tuple[str, ...]] = {
+    "speed": ("noisy_timing", "slower", "float_fallback"),
+    "placement": ("unsupported_op", "cpu_fallback"),
+    "kernels": ("float_fallback",),
 }
-_WORTHWHILE_GAIN_DB, _CLOSE_DB = 3.0, 30.0
+_WORTHWHILE_GAIN_DB, _CLOSE_DB, _EXACT_DB = 3.0, 30.0, 80.0
 _POINT = 0.01
-_ROOM = 0.9  # of a goal, since an estimate may fall short
-_ALLOWED = {"neighbour_overlap": 0.1}  # near ties cost a healthy int8 model as much
+_ROOM = 0.9  # aim at this share of a goal, since an estimate may fall short
+_ALLOWED = {"neighbour_overlap": 0.1}  # a healthy int8 model loses this much through near ties
 
 
-def next_step(report: Report, found: list[Topic]) -> str:
+@dataclass(frozen=True)
+class Step:
+    text: str
+    command: str | None = None  # quoted for a POSIX shell
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.text, self.command)))
+
+    def after(self, words: str) -> Step:
+        return replace(self, text=f"{words} {self.text}")
+
+
+def next_step(report: Report, found: list[Topic]) -> Step | None:
+    step = _step(report, found)
+    if step and commands.SECRET_VARIABLE in (step.command or ""):
+        variable = f"{commands.SECRET_VARIABLE}_1"
+        return step.after(f"(Secrets are not stored: export yours as {variable}, and so on.)")
+    return step
+
+
+def _step(report: Report, found: list[Topic]) -> Step | None:
     alarms, manifest = [topic for topic in found if topic.is_alarm], report.manifest
     if manifest.status == "running":
-        return "Wait for the run to end."
+        return Step("Wait for the run to end.")
     if manifest.status == "interrupted":
-        return "Run the command again. The stages that finished are below."
+        return Step("The run did not finish. Start it again:", rerun(report))
     if manifest.status == "failed" or any(it.status == "failed" for it in manifest.stages.values()):
         where = "Each job's page has its cause." if report.jobs else "run.log has the traceback."
-        return f"Mend the cause above, and run again. {where}"
+        return _then_rerun(report, f"Fix the error above. {where}")
     if report.is_sweep:
         is_settled = manifest.choices and all(it.is_settled for it in manifest.choices)
-        return "" if is_settled else _remedy(alarms)
+        return None if is_settled else _remedy(report, alarms)
     if gate := next((gate for gate in manifest.gates if not gate.passed), None):
         return _to_pass(report, gate, found)
     model = featured(report)
     candidate = next((it for it in candidates_of(report) if it.model == model), None)
     if model is None or candidate is None:
-        return _remedy(alarms) or _MEASURE * (len(scores(report)) < 2)
+        is_scored = len(scores(report)) > 1
+        return _remedy(report, alarms) or (None if is_scored else _measure(report, model))
     if candidate.decision == "ship":
-        named = f", with limits.model={model}," * (model != model_to_ship(report))
-        ship = f"Ship {model}, and set `limits`{named} to hold later runs to it."
-        return f"{ship} {_remedy(_about(alarms, {model}, ('slower',)))}".strip()
+        return _after_ship(report, model)
     against = evidence(report, model)
     if against.quality is None:
-        return _MEASURE
+        return _measure(report, model)
     if against.findings and not against.rejection:
-        return against.findings[0].advice or _remedy(alarms)
+        advice = against.findings[0].advice
+        return _then_rerun(report, advice) if advice else _remedy(report, alarms)
     if against.objections:
         gravest = min(against.objections, key=lambda it: it.decision != "reject")
-        return gravest.advice or _to_regain_quality(report, model, found)
+        if gravest.advice:
+            return _more_samples(report, gravest.advice, against.quality)
+        return _to_regain_quality(report, model, found)
     if is_simulation(report, model):
-        return f"Add an export_onnx stage for {model}, and score that."
-    return _remedy(alarms) or f"Ship the float model: this one gains nothing. {TRY_RUNTIMES}"
+        return _measure(report, model).after(f"{model} only simulates quantization.")
+    no_gain = f"{model} is neither smaller nor faster than the float model here."
+    return _remedy(report, alarms) or _other_runtimes(report).after(no_gain)
 
 
-def _to_pass(report: Report, gate: Gate, found: list[Topic]) -> str:
+def _then_rerun(report: Report, text: str) -> Step:
+    """For a step that only the user can take, such as a change to their model or their data."""
+    return Step(f"{text} Then run again:", rerun(report))
+
+
+def _measure(report: Report, model: str | None) -> Step:
+    if command := in_experiment(report, "quantize", model):
+        return Step("Make the quantized file, and measure its quality, size and speed:", command)
+    return Step("To measure quality, compare it with its float model, using +experiment=compare.")
+
+
+def _may_change_runtime(report: Report, model: str | None) -> bool:
+    """Only onnxruntime runs a language model with its cache."""
+    timing = first(report, "speed", model)
+    return timing is not None and not timing.get("first_token_ms")
+
+
+def _other_runtimes(report: Report) -> Step:
+    command = rerun(report, "runtime=glob(*)", without=["runtime"], sweep=True)
+    return Step("Another runtime may be faster. Compare those that are installed:", command)
+
+
+def _after_ship(report: Report, model: str) -> Step:
+    timing, quality = first(report, "speed", model), evidence(report, model).quality
+    factory = report.manifest.inputs.get(report.path_to(model)[0], {}).get("factory")
+    target = factory.get("_target_") if isinstance(factory, dict) else factory
+    if str(target).startswith("pipeline.examples."):
+        speedup = timing and timing.get("speedup")
+        is_slow = bool(speedup and not speedup.noise and shown_speed(timing) != "faster")
+        has_timm = "timm" in report.manifest.environment.get("packages", {})
+        return Step(
+            "This example network is too small to show what int8 does for speed. " * is_slow
+            + f"Try a real model, ResNet-18 (a 45 MB download{', needs timm' * (not has_timm)}):",
+            commands.on_another_model(
+                report, "+experiment=quantize", "model=resnet18", "data=photos"
+            ),
+        )
+    has_limits = any(map(limit_of, report.manifest.gates))
+    if _may_change_runtime(report, model) and (has_limits or shown_speed(timing) == "slower"):
+        return _other_runtimes(report).after(f"Ship {model}.")
+    if has_limits or not (limit := quality and _limit_it_meets(quality)):
+        return Step(f"Ship {model}.")
+    named = [f"limits.model={model}"] * (model != model_to_ship(report))
+    text = f"Ship {model}. To make a later run fail if it loses quality, add a limit:"
+    return Step(text, rerun(report, f"++limits.{limit}", *named))
+
+
+def _limit_it_meets(quality: Figures) -> str | None:
+    if quality.is_of_tokens:
+        return f"max.kl={ALLOWED_KL:g}"
+    for it in quality.main[:1]:
+        if not it.relative and it.drop is not None and it.drop <= _allowed_drop(it) + LAST_BIT:
+            return f"max_drop.{it.name}={_allowed_drop(it):.3g}"
+    if (sqnr_db := _worst_db(quality)) is None:
+        return None
+    return f"min_sqnr_db={min(sqnr_db - _WORTHWHILE_GAIN_DB, _EXACT_DB):.0f}"
+
+
+def _more_samples(report: Report, advice: str, quality: Figures) -> Step:
+    """Only a limit on the samples can be raised for the user. Other data is theirs to give."""
+    used = quality.items[0].samples or 0
+    wanted = 4 * used if quality.is_of_tokens else max(4 * used, 500)
+    command = commands.with_more_samples(report, quality.stage, used, wanted)
+    if command and advice != REAL_SAMPLES:
+        return Step(f"{advice} This command reads more of your data:", command)
+    return Step(f"{advice} Change the data in this command:", rerun(report))
+
+
+def _to_pass(report: Report, gate: Gate, found: list[Topic]) -> Step:
     alarms, limit = [topic for topic in found if topic.is_alarm], limit_of(gate)
     if gate.model is None or limit is None:
         missed = _about(alarms, {gate.model or ""}, ("goal_missed",))
-        return _remedy(missed or alarms) or "Add the stage that measures the limit's figure."
+        otherwise = "Add a stage that measures the figure that the limit is on."
+        return _remedy(report, missed or alarms) or _then_rerun(report, otherwise)
     if gate.measured is False:
-        return f"Have the figure of {gate.name} measured, or drop that limit. Its gate says why."
+        return _then_rerun(report, f"{gate.message} Fix that, or remove the limit.")
     about = about_of(report, limit.name)
     if about == "quality":
         return _to_regain_quality(report, gate.model, found)
-    otherwise = f"Change the model until its {limit.name} meets the limit, or change the limit."
-    codes, otherwise = _BEHIND_A_LIMIT.get(about, ((), otherwise))
     floats = (it.model for it in figures_of(report, "speed") if not report.is_quantized(it.model))
-    return _remedy(_about(found, {gate.model, *floats}, codes)) or otherwise
+    causes = _about(found, {gate.model, *floats}, _BEHIND_A_LIMIT.get(about, ()))
+    if step := _remedy(report, causes):
+        return step
+    if about == "speed" and _may_change_runtime(report, gate.model):
+        return _other_runtimes(report)
+    change = "Quantize more weights, or use fewer bits," if about == "size" else "Change the model"
+    return _then_rerun(report, f"{change} until its {label(limit.name)} meets the limit.")
 
 
-def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
-    """It names the stage that lost most. Only a remedy for that stage holds for the model."""
+def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> Step:
+    """Names the stage that lost the most, since a remedy for another stage would not help."""
     path, scored, kinds = report.path_to(model), scores(report), report.manifest.kinds
     if (own := first(report, "quality", model)) and own.is_of_tokens:
-        return _remedy(_about(found, path, ("nonfinite", "goal_missed"))) or _more_bits(report, own)
+        faults = _about(found, path, ("nonfinite", "goal_missed"))
+        return _remedy(report, faults) or _more_bits(report, own)
     steps = pairwise(scored[it] for it in path if it in scored)
     step = max(steps, key=lambda it: _noise(it[1]) - _noise(it[0]), default=None)
-    # Unscored stages may lie between. The one that quantizes or trains is then the likely one.
+    # Unscored stages may lie between. The one that quantizes or trains is then the likely cause.
     between = path[path.index(step[0].model) + 1 : path.index(step[1].model) + 1] if step else []
     lossy = [it for it in between if kinds.get(it) in ("calibrate", "quantize", "qat")]
-    if step is None and kinds.get(model) == "tune" and (own := first(report, "quality", model)):
-        return _remedy(_about(found, {model}, ("goal_missed",))) or _tune_again(model, own)
+    if step is None and kinds.get(model) == "tune" and own:
+        missed = _about(found, {model}, ("goal_missed",))
+        return _remedy(report, missed) or _tune_again(report, model, own)
     if step is None or len(lossy) > 1:
         return _remedy_for(report, found, path, ("runtime_mismatch", *_CAUSES))
     stage = (lossy or between)[-1]
     if kinds.get(stage) == "qat" and _may_have_left_float(report.results[stage].summary):
-        fix = _after_qat(stage, *step)
+        fix = _after_qat(report, stage, *step)
     elif kinds.get(stage) == "tune":
-        fix = _tune_again(stage, step[1])
+        fix = _tune_again(report, stage, step[1])
     elif kinds.get(stage) in ("calibrate", "quantize", "qat"):
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
         codes = ("runtime_mismatch", "fusion_changes_output", "nonfinite", "divergence")
-        otherwise = f"featuremap_similarity on [{step[0].model}, {stage}] shows the layer."
-        fix = _remedy(_about(found, path, codes)) or otherwise
-    return f"Stage {stage} ({kinds.get(stage)}) lost the most: {_change(*step)}. {fix}"
+        fix = _remedy(report, _about(found, path, codes)) or _compare_layers(report, *step)
+    return fix.after(f"Stage {stage} lost the most: {_change(*step)}.")
 
 
-def _more_bits(report: Report, quality: Figures) -> str:
-    """The table `sizes` is scaled to what was measured at the size that was chosen."""
+def _compare_layers(report: Report, before: Figures, after: Figures) -> Step:
+    needs, kinds = report.manifest.needs.get(after.stage, ()), report.manifest.kinds
+    data = next((it for it in needs if kinds.get(it) == "load_data"), None)
+    stage = {"kind": "featuremap_similarity", "models": [before.model, after.model], "data": data}
+    command = rerun(report, commands.setting("++stages.lost_where", stage))
+    return Step("Compare the layers before and after it:", command)
+
+
+def _more_bits(report: Report, quality: Figures) -> Step:
+    """The predictions in the table `sizes` are scaled to the KL measured at the chosen size."""
     stage, kl = quality.model, quality.value("kl") or 0
     limits = (limit_of(it) for it in report.manifest.gates if not it.passed)
     asked = [it.bound for it in limits if it and it.name == "kl"]
     goal = min(asked, default=ALLOWED_KL if kl > ALLOWED_KL else kl / 2)
     if report.manifest.kinds.get(stage) == "tune":
-        return f"Tune again with ++stages.{stage}.max.kl={goal:.2g}, and allow a larger file."
+        command = rerun(report, f"++stages.{stage}.max.kl={goal:.2g}")
+        return Step("Tune again with a lower KL as the goal, and allow a larger file:", command)
     rows = report.results[stage].tables.get("sizes", []) if stage in report.results else []
     if not (now := next((it.get("predicted_kl") for it in rows if it["chosen"]), None)):
-        return _MIX
+        text = "Quantize the float model with 8 bits in its most sensitive layers:"
+        command = in_experiment(report, "llm", quality.reference)
+        return Step(text, command) if command else Step(_RANK)
     for row in rows:
         if (estimate := kl * row["predicted_kl"] / now) <= _ROOM * goal:
-            return (
-                f"Allow a larger file: ++stages.{stage}.max_size_mb="
-                f"{math.ceil(row['file_bytes'] / 1e5) / 10:g} should give a KL of about "
-                f"{estimate:.2g}. The table `sizes` prices the others."
-            )
-    return f"No size in the table `sizes` is expected to reach a KL of {goal:.2g}. {_RANK}"
+            size = f"{math.ceil(row['file_bytes'] / 1e5) / 10:g}"
+            text = f"Allow a larger file. At {size} MB, the KL should be about {estimate:.2g}:"
+            return Step(text, rerun(report, f"++stages.{stage}.max_size_mb={size}"))
+    return _then_rerun(report, f"No mix of 4 and 8 bits should reach a KL of {goal:.2g}. {_RANK}")
 
 
-def _tune_again(stage: str, quality: Figures) -> str:
-    goal = f"++stages.{stage}.{_stricter_goal(quality)}"
-    return f"Tune again with a stricter goal, such as {goal}, or with more time."
+def _tune_again(report: Report, stage: str, quality: Figures) -> Step:
+    command = rerun(report, f"++stages.{stage}.{_stricter_goal(quality)}")
+    return Step("Tune again with a stricter goal:", command)
 
 
 def _stricter_goal(quality: Figures) -> str:
-    """One that the model's task can measure."""
+    """A goal in a metric that the model's task has."""
     sqnr_db = quality.value("sqnr_db")
     if goal := _goal_in_the_score(quality):
         return goal
@@ -165,30 +265,39 @@ def _stricter_goal(quality: Figures) -> str:
     return f"min_sqnr_db={max(sqnr_db + _WORTHWHILE_GAIN_DB, _CLOSE_DB):.0f}"
 
 
+def _allowed_drop(it: Measurement) -> float:
+    scale = 1 if it.unit == "fraction" else abs(it.reference_value or 0)
+    return _ALLOWED.get(it.name) or _POINT * scale
+
+
 def _goal_in_the_score(quality: Figures) -> str | None:
-    """To lose a point at most of the score or, if that holds, of a figure against the reference."""
+    """Lose at most one point of the score or, if that is met, of the agreement."""
     own = [it for it in quality.main if it.drop is not None and it.reference_value is not None]
     for it in (*(it for it in own[:1] if not it.relative), *(it for it in own if it.relative)):
-        before = it.reference_value or 0
-        allowed = _ALLOWED.get(it.name) or _POINT * (1 if it.unit == "fraction" else abs(before))
-        if allowed and (it.drop or 0) > allowed + LAST_BIT:
+        if (allowed := _allowed_drop(it)) and (it.drop or 0) > allowed + LAST_BIT:
             if not it.relative:
                 return f"max_drop.{it.name}={allowed:.2g}"
             side, sign = ("min", -1) if it.higher_is_better else ("max", 1)
-            return f"{side}.{it.name}={before + sign * allowed:.4g}"
+            return f"{side}.{it.name}={(it.reference_value or 0) + sign * allowed:.4g}"
     return None
 
 
-def _search(report: Report, model: str) -> str:
-    """With the limit that the model broke as its goal, or else with one in the task's score."""
+def _search(report: Report, model: str) -> Step:
+    """`tune` gets the limit that the model broke as its goal, or else one in the task's score."""
     broken = (limit_of(it) for it in report.manifest.gates if not it.passed and it.model == model)
     goals = [
         f"{it.key}={it.bound:g}" for it in broken if it and about_of(report, it.name) == "quality"
     ]
     quality = scores(report).get(model)
     goal = next(iter(goals), None) or (quality and _goal_in_the_score(quality))
-    given = f" ++stages.tuned.{goal}" if goal else ""
-    return f"+experiment=tune{given} searches for a recipe that keeps more."
+    source = (quality and quality.reference) or model
+    if report.is_given(model):  # another tool made it, and the default recipe may be enough
+        text = "Quantize the float model with quantscope's default recipe instead:"
+        command = in_experiment(report, "quantize", source)
+    else:
+        text = "Search for a recipe that keeps more quality:"
+        command = in_experiment(report, "tune", source, *[f"++stages.tuned.{goal}"] * bool(goal))
+    return Step(text, command) if command else _then_rerun(report, _RANK)
 
 
 def _worst_db(quality: Figures) -> float | None:
@@ -207,44 +316,44 @@ def _change(old: Figures, new: Figures) -> str:
     before, after = _worst_db(old), _worst_db(new)
     if after is None or math.isinf(after):
         return "the output changes there"
-    start = "" if before is None or before > 80 else f" from {before:.1f}"
+    start = "" if before is None or before > _EXACT_DB else f" from {before:.1f}"
     part = worst.part if (worst := worst_sqnr(new)) else ""
-    return f"it takes the {part or 'output'}{start} to {after:z.1f} dB"
+    return f"the SQNR of the {part or 'output'} falls{start} to {after:z.1f} dB"
 
 
 def _may_have_left_float(summary: Mapping[str, object]) -> bool:
-    """Otherwise what a qat stage lost was lost in calibration."""
+    """Whether QAT may have moved away from the float model. If not, calibration caused the loss."""
     is_checked = "states" in summary and summary["loss"] == "distill"
     return summary.get("kept") != "calibrated" and not is_checked
 
 
-def _after_qat(stage: str, before: Figures, after: Figures) -> str:
-    """A gain counts where it is more than half the width of its interval."""
+def _after_qat(report: Report, stage: str, before: Figures, after: Figures) -> Step:
+    """A gain counts only if it is more than half the width of its interval."""
     new = next((it for it in after.main if it.drop is not None and not it.relative), None)
     if new and (old := before.get(new.name)):
         chance = ((new.drop_high or 0) - (new.drop_low or 0)) / 2
         if (old.drop or 0) - (new.drop or 0) > chance:
-            distill = f"++stages.{stage}.loss=distill"
-            return f"Its {label(new.name)} got better. To stay near float too, set {distill}."
-    gained = f" and gained no clear {label(new.name)}" if new else ""
-    return f"QAT moved the weights{gained}. Leave it out with ++stages.{stage}.steps=0."
+            text = f"QAT improved the {label(new.name)}. To stay close to float too, distil:"
+            return Step(text, rerun(report, f"++stages.{stage}.loss=distill"))
+    gained = f" with no clear gain in {label(new.name)}" if new else ""
+    command = rerun(report, f"++stages.{stage}.steps=0")
+    return Step(f"QAT changed the weights{gained}. Run without it:", command)
 
 
 def _remedy_for(
     report: Report, found: list[Topic], models: list[str], codes: tuple[str, ...]
-) -> str:
+) -> Step:
     topics = _about(
         [it for it in found if it.is_alarm or it.code == "sensitive_layer"], models, codes
     )
-    is_given = len(models) == 1 and not report.models_read_by(models[0])
-    search = _RANK if is_given else _search(report, models[-1])
+    search = _search(report, models[-1])
     if topics and topics[0].code == "sensitive_layer" and _is_spread(report, topics[0].lead.model):
-        return f"Several layers share the error, and no override gains much alone. {search}"
-    return _remedy(topics) or search
+        return search.after("Several layers share the error, so no single override gains much.")
+    return _remedy(report, topics, search) or search
 
 
 def _is_spread(report: Report, model: str | None) -> bool:
-    """Whether only rounding is to blame, and no override that was measured alone gains much."""
+    """Whether ordinary rounding is the only cause, and no single measured override gains much."""
     tables = (it.tables.get("advice", []) for it in report.of_kind("sensitivity").values())
     advice = [row for rows in tables for row in rows if row["model"] == model]
     gains = [
@@ -257,17 +366,26 @@ def _is_spread(report: Report, model: str | None) -> bool:
 
 
 def _about(found: list[Topic], models: Collection[str], codes: tuple[str, ...]) -> list[Topic]:
-    """What these findings say of these models, in the order of the codes."""
+    """The findings with these codes about these models, in the order of the codes."""
     own = (Topic([item for item in it.items if set(item.models) & set(models)]) for it in found)
     topics = [topic for topic in own if topic.items and topic.code in codes]
     return sorted(topics, key=lambda it: (not it.is_alarm, codes.index(it.code)))
 
 
-def _remedy(alarms: list[Topic]) -> str:
-    """That of the most important finding that has one."""
-    topic = next((topic for topic in alarms if topic.remedy), None)
-    if topic is None:
-        return f"Read the first finding: {alarms[0].lead.message}." if alarms else ""
-    layer = next(iter(topic.lead.covers), topic.lead.layer)  # a group goes by its first member
+def _remedy(report: Report, alarms: list[Topic], search: Step | None = None) -> Step | None:
+    """The advice of the most important finding that has any. `search` can fix a layer's range."""
+    if not alarms:
+        return None
+    if (topic := next((topic for topic in alarms if topic.remedy), None)) is None:
+        return _then_rerun(report, f"Look into the first finding: {alarms[0].lead.message}.")
+    lead = topic.lead
+    layer = next(iter(lead.covers), lead.layer)  # a fused group is named by its first member
     where = " of ".join(filter(None, (layer, topic.items[0].subject)))
-    return f"{topic.title}{f' ({where})' if where else ''}. {topic.remedy}"
+    text = f"{topic.title}{f' ({where})' if where else ''}. {topic.remedy}"
+    if command := commands.with_recipe_override(report, lead.model, lead.override):
+        return Step(f"{text} This command adds the override:", command)
+    if topic.code == "slower" and _may_change_runtime(report, lead.model):
+        return replace(_other_runtimes(report), text=text)  # its advice ends with that step
+    if search and topic.code in ("sensitive_layer", *_RANGE_FAULTS):
+        return replace(search, text=f"{text} Or {search.text[0].lower()}{search.text[1:]}")
+    return _then_rerun(report, text)

@@ -12,36 +12,36 @@ from pipeline.report.decisions.figures import model_to_ship
 from pipeline.report.store.report import Report
 
 TITLES = {code: entry.title for code, entry in CATALOGUE.items()}
-# For the findings that say only why something was not measured.
+# For findings that only say why something was not measured, and have no advice of their own.
 _GENERAL_REMEDIES = {
-    "device_absent": "Run it where that is present, or choose another `device` or `runtime`.",
-    "not_placed": "Give the float model, or an ONNX export of this one.",
-    "timed_in_process": "To time it alone, make sure that the model can be pickled.",
+    "device_absent": "Use a machine that has it, or choose another `device` or `runtime`.",
+    "not_placed": "To see the placement, give the float model or an ONNX export of this model.",
+    "timed_in_process": "To time it in a separate process, make the model picklable.",
     **dict.fromkeys(
         ("timing_failed", "profile_failed", "kernels_not_read", "not_measured"),
-        "Mend that cause and run again. Until then, these figures are missing.",
+        "These figures are missing until that error is fixed.",
     ),
 }
 _RANKS = {code: rank for rank, code in enumerate(TITLES)}
 _USERS_RANK = _RANKS["unsupported_op"] - 0.5
 
-# A symptom goes under a finding at the same layer that says more, if there is one.
+# A symptom is listed under the finding that names its cause, if one is at the same layer.
 _RANGE_FAULTS = ("clipping", "outlier_channel", "wide_range")
 _CAUSES = ("uncalibrated", "calibration_mismatch", "shared_scale", "sensitive_layer")
 _OVERFLOWS = ("runtime_mismatch", "bias_overflow", "float16_overflow")
 _TOLD_BETTER_BY: dict[str, tuple[str, ...]] = dict.fromkeys(_RANGE_FAULTS, _CAUSES)
 _TOLD_BETTER_BY["divergence"] = (*_CAUSES, *_RANGE_FAULTS, *_OVERFLOWS)
-_REPEATED_BY_EACH_FORM = ("divergence", "nonfinite")  # with slightly other figures
+_REPEATED_BY_EACH_FORM = ("divergence", "nonfinite")  # with slightly different figures
 
 
 @dataclass(eq=False)
 class Statement:
-    """A finding, with all the models, and in a sweep the jobs, that it was made of."""
+    """A finding, with all the models and all the jobs of a sweep that have it."""
 
     finding: Finding
     models: list[str] = field(default_factory=list)
     jobs: list[int] = field(default_factory=list)
-    likewise: list[str] = field(default_factory=list)  # those of the models whose figures differ
+    likewise: list[str] = field(default_factory=list)  # the models that have it with other figures
 
     @property
     def subject(self) -> str:
@@ -57,10 +57,10 @@ class Statement:
 
 @dataclass
 class Topic:
-    """Findings with one cause. The first stands for them all."""
+    """Findings with the same cause. The first is shown for them all."""
 
     items: list[Statement] = field(default_factory=list)
-    related: list[Statement] = field(default_factory=list)  # other signs of it
+    related: list[Statement] = field(default_factory=list)  # symptoms of the same cause
 
     @property
     def lead(self) -> Finding:
@@ -98,7 +98,7 @@ def topics(report: Report) -> list[Topic]:
             sources[stage] |= run.sources(stage)
 
     def are_related(one: str, other: str) -> bool:
-        """A layer of an unrelated model only shares a name."""
+        """Layers of unrelated models may share a name, but not a cause."""
         return one == other or one in sources[other] or other in sources[one]
 
     def explains(cause: Statement, item: Statement) -> bool:
@@ -120,7 +120,7 @@ def topics(report: Report) -> list[Topic]:
     found: dict[Hashable, Topic] = {}
     at_layer: dict[str | None, list[tuple[Statement, Topic]]] = defaultdict(list)
     alarms: dict[tuple[str, str], Topic] = {}
-    for item in statements:  # in this order, what a finding goes under is always there first
+    for item in statements:  # in this order, a cause always comes before its symptoms
         it, is_alarm = item.finding, item.finding.severity != "info"
         host = next((topic for cause, topic in at_layer[it.layer] if explains(cause, item)), None)
         if not is_alarm and it.cause and it.code != "sensitive_layer":

@@ -18,11 +18,12 @@ def headline_figures(quality: Figures) -> list[Measurement]:
     return [it for it in quality.main if it.name not in ("worst_channel_sqnr_db", "kl_p99")]
 
 
-def quality_words(quality: Figures) -> list[str]:
-    """Each metric, with its 95% interval."""
+def quality_words(quality: Figures, brief: bool = False) -> list[str]:
+    """Each metric with its 95% interval. `brief` keeps it for the first, and for a clear loss."""
     words: list[str] = []
     for it in headline_figures(quality):
-        notes = ", ".join(figure_notes(it, is_lead=not words))
+        is_bare = brief and words and (it.relative or (it.drop_low or 0) <= 0) and not it.note
+        notes = "" if is_bare else ", ".join(figure_notes(it, is_lead=not words))
         if it.state:
             text = "the same output" if it.state == "identical" else "NaN or infinity in its output"
         elif it.name == "sqnr_db":
@@ -36,7 +37,7 @@ def quality_words(quality: Figures) -> list[str]:
 
 
 def figure_notes(it: Measurement, is_lead: bool = True) -> list[str]:
-    """Its change from the reference's value, or else its own interval. The lead says it in full."""
+    """The change from the reference, and the interval. Only the leading metric spells them out."""
     change, interval = _change(it)
     change += " points" * bool(change and it.unit == "fraction")
     if is_lead and change:
@@ -50,21 +51,21 @@ def figure_notes(it: Measurement, is_lead: bool = True) -> list[str]:
 
 
 def interval_text(it: Measurement) -> str:
-    """As `figure_notes`, for a cell of a table."""
+    """The short form of `figure_notes`, for a cell of a table."""
     change, interval = _change(it)
     change += " pt" * bool(change and it.unit == "fraction")
     return f"{change} ({interval})" if change and interval else change or interval
 
 
 def _change(it: Measurement) -> tuple[str, str]:
-    """From the reference's value, with its interval. A figure that compares has only its own."""
+    """The change from the reference, and its interval. An agreement has only an interval."""
     if it.reference == it.model or (None in (it.low, it.high) if it.relative else it.drop is None):
         return "", ""
     if it.relative:
         return "", " to ".join(figure_text(end, it.unit) for end in (it.low, it.high))
     sign = -1 if it.higher_is_better else 1
     scale, form = (100.0, "+z.1f") if it.unit == "fraction" else (1.0, "+z.3g")
-    if it.name == "perplexity" and it.reference_value:  # only its ratio has a meaning
+    if it.name == "perplexity" and it.reference_value:  # perplexities compare by ratio
         scale, form = 1 / it.reference_value, "+z.1%"
     change, *ends = (
         format(scale * sign * drop, form)
@@ -75,13 +76,13 @@ def _change(it: Measurement) -> tuple[str, str]:
 
 
 def worst_sqnr(quality: Figures) -> Measurement | None:
-    """Of all the outputs, and of their ruined channels."""
+    """The lowest SQNR of any output, or of any ruined channel."""
     own = (it for it in quality.items if it.name == "sqnr_db" and it.ranked is not None)
     return min(own, key=lambda it: it.ranked or 0, default=None)
 
 
 def hidden_loss(quality: Figures) -> str | None:
-    """What the scored output's SQNR hides: a ruined channel, or a worse output."""
+    """A ruined channel or a worse output, which the scored output's SQNR does not show."""
     worst = worst_sqnr(quality)
     if worst is None or not worst.part or worst.ranked == math.inf:
         return None
@@ -126,7 +127,7 @@ def _ratio_words(timing: Figures, name: str) -> str | None:
 
 @dataclass(frozen=True)
 class Sizes:
-    """A model's bytes beside a float model's."""
+    """A model's size, compared with a float model's."""
 
     own: float
     kind: str  # `on disk`, or `of tensors`
@@ -143,12 +144,12 @@ def _is_cut(report: Report, model: str | None) -> bool:
 
 
 def sizes_of(report: Report, model: str) -> Sizes | None:
-    """Against a float file where there is one like it: torch's files hold more than a runtime's."""
+    """Prefers a float file of the same format, since torch's files hold more than a runtime's."""
     known = {it.model: it for it in figures_of(report, "size") if it.main}
     if (own := known.get(model)) is None:
         return None
     if _is_cut(report, model):
-        # A model is loaded whole, perhaps with layers after the cut. Analyses see its network.
+        # A loaded detector includes its post-processing. Use the size that the analyses saw.
         analyses = [stage for stage in report.results if not report.model(stage)]
         seen = (it for stage in analyses for it in figures_in(report, stage))
         networks = {it.model: it for it in seen if it.about == "size" and it.main}
@@ -171,7 +172,7 @@ def sizes_of(report: Report, model: str) -> Sizes | None:
     name = min(floats, key=lambda it: forms[it] != forms[model], default=None)
     if name is None:
         return Sizes(mine, kind)
-    # A float model's tensors are the least that its file could take.
+    # Without a comparable file, use the float tensors, which no float file can be smaller than.
     file = on_disk and forms[name] == forms[model] and known[name].value("file_bytes")
     if not (mine and (theirs := file or known[name].value("size_bytes"))):
         return Sizes(mine, kind)

@@ -143,6 +143,7 @@ class Manifest(BaseModel):
     started: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     seconds: float | None = None
     waited_seconds: float = 0.0
+    command: list[str] = Field(default_factory=list)  # the program and its config flags
     overrides: list[str] = Field(default_factory=list)
     verdict: str | None = None
     verdict_title: str | None = None  # the verdict without its figures

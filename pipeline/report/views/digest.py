@@ -1,4 +1,4 @@
-"""What every view puts first: the verdict, and how the inputs were read."""
+"""What every view shows first: the verdict, the candidates, and how the inputs were read."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ from typing import Literal
 
 from pipeline.core.results import Row
 from pipeline.report.decisions import wording
-from pipeline.report.decisions.candidates import candidates_of, featured
+from pipeline.report.decisions.candidates import candidates_of, featured, figures_in_words, weigh
 from pipeline.report.decisions.figures import figures_of, first, scores
 from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import counted
 from pipeline.report.store.manifest import DECISIONS, Choice
 from pipeline.report.store.report import Report
 
-_NOTES_SHOWN = 6  # of one stage. A checkpoint has one for each tied weight
+_NOTES_SHOWN = 6  # for each stage, since a checkpoint has a note for every tied weight
 _NAMES_SHOWN = 3
-_FLOAT_KINDS = {  # of one layer, and of several
+_FLOAT_KINDS = {  # the words for one layer, and for several
     "float_arithmetic": (
-        "computes on floats from quantized weights",
-        "compute on floats from quantized weights",
+        "has quantized weights but computes in float",
+        "have quantized weights but compute in float",
     ),
-    "left_float": ("was left float", "were left float"),
-    "fallback": ("is quantized but got a float kernel", "are quantized but got float kernels"),
-    "not_rounded": ("without weights was left on floats", "without weights were left on floats"),
-    "no_integer_form": ("has no integer form", "have no integer form"),
+    "left_float": ("was left in float", "were left in float"),
+    "fallback": ("is quantized but runs a float kernel", "are quantized but run float kernels"),
+    "not_rounded": ("without weights was left in float", "without weights were left in float"),
+    "no_integer_form": ("has no integer kernel", "have no integer kernel"),
     "unknown_operator": ("is unknown to quantscope", "are unknown to quantscope"),
 }
-_WITHOUT_WEIGHTS = ("not_rounded", "no_integer_form")  # float on purpose in a language model
+_WITHOUT_WEIGHTS = ("not_rounded", "no_integer_form")  # a language model keeps these in float
 _CONDITIONS = {
     "runtime": "with {}".format,
     "device": "on {}".format,
@@ -48,6 +48,30 @@ class Verdict:
     @property
     def text(self) -> str:
         return f"{self.title}. {self.detail}".strip()
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the first screen says about one candidate."""
+
+    model: str
+    decision: str
+    why: str
+    facts: list[tuple[str, str]]  # its quality, size and speed, each with a label
+    file: str | None
+
+
+def cards(report: Report) -> list[Card]:
+    """The featured first. A stored decision that today's rules would change keeps its reason."""
+    found, lead = [], featured(report)
+    order = sorted(candidates_of(report), key=lambda it: (it.model != lead, it.decision != "ship"))
+    for it in order:
+        decision, why = weigh(report, it.model)
+        absent = dict.fromkeys(("Quality", "Size", "Speed"), "not measured")
+        facts = list((absent | dict(figures_in_words(report, it.model))).items())
+        why, facts = (why, facts) if decision == it.decision else (it.reason, [])
+        found.append(Card(it.model, it.decision, why, facts, it.file))
+    return found
 
 
 def record_verdict(report: Report) -> None:
@@ -111,7 +135,7 @@ def _decisions(report: Report, models: dict[str, list[str]]) -> str:
 
 
 def _headline(report: Report) -> str:
-    """Several candidates have a line each, and none stands for the others."""
+    """The featured model's figures. Empty with several candidates, since each has its own line."""
     model = featured(report)
     if model is None or len(candidates_of(report)) > 1:
         return ""
@@ -121,7 +145,7 @@ def _headline(report: Report) -> str:
         parts += [f"but {loss}"] if (loss := wording.hidden_loss(quality)) else []
         parts += [sizes.text] if (sizes := wording.sizes_of(report, model)) else []
     if (timing := first(report, "speed", model)) and not timing.simulated:
-        # If the model has other timings, it says which this one is.
+        # If the model has other timings, name the conditions that set this one apart.
         others, own = figures_of(report, "speed", model), timing.conditions
         varied = (
             key
@@ -137,7 +161,7 @@ def _headline(report: Report) -> str:
 
 
 def task_notes(report: Report) -> list[str]:
-    """Which task the models were scored by and why, and what it assumed."""
+    """Which task was used to score the models, why it was chosen, and what it assumed."""
 
     def lines(run: Report) -> Iterator[str]:
         stages: dict[str, list[str]] = {}
@@ -211,7 +235,7 @@ def _notes(summary: Row) -> str:
 
 
 def _of_runs(report: Report, lines: Callable[[Report], Iterator[str]]) -> list[str]:
-    """In a sweep, a line names its jobs unless all have it."""
+    """Gathers the lines of all jobs. A line that only some jobs have starts with their numbers."""
     jobs: dict[str, list[str]] = {}
     for number, run in report.runs.items():
         for line in lines(run):

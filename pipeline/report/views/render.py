@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.results import Result
-from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.store import atomic
@@ -68,7 +67,7 @@ def _texts(report: store.Report) -> tuple[str, str]:
     fields: dict[str, Any] = {
         "report": report,
         "verdict": verdict,
-        "candidates": candidates_of(report),
+        "cards": digest.cards(report),
         "next_step": next_step(report, found),
         "tasks": digest.task_notes(report),
         "stayed_float": digest.float_notes(report),

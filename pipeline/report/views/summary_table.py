@@ -1,4 +1,4 @@
-"""The table of figures that every view starts with: a run's, or a whole sweep's."""
+"""The table of figures that every view shows: for one run, or for a whole sweep."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.core.measurements import RUN_CONDITIONS, STANDARD, conditions_text
 from pipeline.core.results import Result, Row
-from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.candidates import candidates_of, is_simulation
 from pipeline.report.decisions.choice import contenders
 from pipeline.report.decisions.figures import (
     Figures,
@@ -26,7 +26,7 @@ from pipeline.report.store.manifest import swept_keys
 from pipeline.report.store.report import Report
 
 SWEEP = "sweep"
-# Keeps a swept `device` or `model` apart from the device and the model of a figure.
+# Keeps the column of a swept `device` or `model` apart from the figures' columns of those names.
 _KEY_PREFIX = "sweep."
 _COLUMNS = (
     *("model", "accuracy", "agreement", "sqnr_db", "quality_reference", "quality_state"),
@@ -46,14 +46,14 @@ Column = Callable[[Row], str]
 
 
 def _run_rows(report: Report) -> list[Row]:
-    """One for each timing of each model. A peak stands beside the timing with its conditions."""
+    """A row for each timing of each model. Peak memory joins the row with the same conditions."""
     groups = [it for it in figures_of(report) if it.main or it.about == "quality"]
     rows = []
     for model in dict.fromkeys([*scores(report), *(it.model for it in groups if _earns_a_row(it))]):
         own = [it for it in groups if it.model == model]
         shared: Row = {}
         for it in (it for it in own if it.about not in ("speed", "memory")):
-            shared = _columns(it) | shared  # the first stage's figure stays
+            shared = _columns(it) | shared  # the first stage's figure wins
         lines = [_columns(it) for it in own if it.about == "speed"]
         for peak in (_columns(it) for it in own if it.about == "memory"):
             alike = [it for it in lines if all(it.get(k) == peak.get(k) for k in RUN_CONDITIONS)]
@@ -65,7 +65,7 @@ def _run_rows(report: Report) -> list[Row]:
 
 
 def _earns_a_row(own: Figures) -> bool:
-    """A model that was only made, or compared layer by layer, has no figure to lead with."""
+    """A model that was only made, or only compared layer by layer, gets no row."""
     if own.about == "other":
         return any(it.name not in STANDARD for it in own.items)
     return own.about != "size" and not (own.about == "kernels" and own.stage == own.model)
@@ -98,8 +98,14 @@ def _columns(own: Figures) -> Row:
     return row
 
 
+def job_status(job: Report | None, status: str) -> str:
+    """A job fails nothing when its device or runtime is absent, but it is not `ok` either."""
+    is_absent = job and any(it.code == "device_absent" for it in job.findings)
+    return "skipped" if is_absent and status == "ok" else status
+
+
 def sweep_table(report: Report) -> Result:
-    """Every job has a row. Each speed-up is its own job's, whose models were timed in turns."""
+    """Every job has at least one row. A speed-up compares two models of the same job."""
     records = report.job_records()
     keys = swept_keys(records)
     rows: list[Row] = []
@@ -121,22 +127,44 @@ def sweep_table(report: Report) -> Result:
     return Result(kind=SWEEP, summary={"keys": keys, "jobs": len(records)}, tables=tables)
 
 
-def figure_grid(report: Report, brief: bool = False) -> Grid | None:
+def _with_roles(report: Report, rows: list[Row], only_main: bool) -> list[Row]:
+    """The candidates and the models that they are compared with come first. Others are labelled."""
+    own = {it.model for it in candidates_of(report)}
+    compared = (*figures_of(report, "quality"), *figures_of(report, "speed"))
+    main = {*own, *(it.reference for it in compared if it.model in own)}
+    main |= set(filter(report.is_given, report.results))
+    if not own:
+        return rows
+    later = [
+        row | {"form": "simulation" if is_simulation(report, row["model"]) else "intermediate"}
+        for row in rows
+        if row["model"] not in main and not only_main
+    ]
+    return [*(row for row in rows if row["model"] in main), *later]
+
+
+def figure_grid(report: Report, brief: bool = False, only_main: bool = False) -> Grid | None:
     """A condition that all rows share goes into the note, and an empty column is left out.
 
-    `brief` is for one screen. It leaves out an example's placement, and figures that others repeat.
+    `brief` leaves out placement on the example target, and figures that are shown elsewhere.
+    `only_main` leaves out simulations and intermediate models.
     """
     table = sweep_table(report) if report.is_sweep else None
-    if not (rows := table.tables[SWEEP] if table else _run_rows(report)):
+    rows = table.tables[SWEEP] if table else _with_roles(report, _run_rows(report), only_main)
+    if not rows:
         return None
+    for row in rows if table else ():
+        row["status"] = job_status(report.jobs.get(row["job"]), row["status"])
     labels = _filled(_plain("job"), rows)
     for key in table.summary["keys"] if table else ():
         labels[f"{key.removeprefix('stages.')}="] = _column(_KEY_PREFIX + key)
     labels |= _filled(_plain("status", "model") | _varying(rows) | _plain("decision"), rows)
+    if any("form" in row for row in rows):
+        labels["form"] = lambda row: row.get("form", "")
     figures, notes = _filled(_figure_columns(report), rows), list(_notes(report, rows))
     left_out = ["tensors"] * ("on disk" in figures) + ["95% interval"] * bool(scores(report))
     if not report.is_sweep and candidates_of(report) and brief:
-        left_out += _INTERVALS  # the decisions have them
+        left_out += _INTERVALS  # they are shown with the decisions
     if brief and any(it.items[0].example for it in figures_of(report, "placement")[:1]):
         left_out += ["partitions", "MACs accelerated"]
     else:
@@ -220,7 +248,8 @@ def _values(rows: list[Row], name: str) -> list[Any]:
 
 
 def _varying(rows: list[Row]) -> dict[str, Column]:
-    """The conditions that differ. The first three mostly follow from the model."""
+    """A column for each condition that differs. Stage, runtime and provider only count where
+    they differ for one model."""
     by_model = [[row for row in rows if row["model"] == it] for it in _values(rows, "model")]
     names = [
         it for own in by_model for it in ("stage", "runtime", "provider") if _values(own, it)[1:]
@@ -238,15 +267,15 @@ def _notes(report: Report, rows: list[Row]) -> Iterator[str]:
         if text := conditions_text({name: it[0] for name, it in each.items() if len(it) == 1}):
             yield f"{subject}: {text}."
     if timed and any(run.of_kind("quantize") for run in report.runs.values()):
-        yield "A little of a speed-up can come from exact rewrites of the float graph."
+        yield "Part of a speed-up can come from simplifying the float graph."
     if _values(timed, "job")[1:]:
         yield "A speed-up compares the models of one job. Do not compare the times of two jobs."
     if any(row["quantized_layers"] for row in rows):
-        yield "Integer kernels: how many of the quantized layers run on integers."
+        yield "Integer kernels: how many of the quantized layers compute in integers."
 
 
 def _by_job(report: Report, note_of: Callable[[Report], str | None]) -> Iterator[str]:
-    """Where a sweep's jobs differ, each note names those that it holds for."""
+    """Where a sweep's jobs have different notes, each note names its jobs."""
     jobs: dict[str, list[str]] = {}
     for number, job in report.runs.items():
         if note := note_of(job):

@@ -1,19 +1,18 @@
-"""The one screen that a run ends with."""
+"""The summary that a run prints when it ends. It fits one screen."""
 
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
+import textwrap
 from enum import IntEnum
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
+from rich.text import Span, Text
 
-from pipeline.report.decisions.candidates import candidates_of
-from pipeline.report.decisions.figures import figures_of
-from pipeline.report.decisions.next_step import next_step
+from pipeline.report.decisions.next_step import Step, next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import NOT_MEASURED, Grid, counted, printable
 from pipeline.report.store.files import Report
@@ -29,80 +28,106 @@ _STYLES = dict.fromkeys(("ship", "good"), "green") | dict.fromkeys(
 _STYLES |= dict.fromkeys(("check", "attention", "warning"), "yellow")
 _FINDINGS_SHOWN = 4
 _SCREEN_LINES, _PIPE_WIDTH = 30, 120
-_GAP = 2  # between two columns
+_GAP, _INDENT = 2, 2  # between two columns, and of a wrapped line
 
 
 class _Cut(IntEnum):
-    """What is left to the page. Each includes those before it."""
+    """How much is left to the page. Each level also leaves out what the earlier ones do."""
 
     NOTHING = 0
-    DETAILS = 1  # lesser metrics, remarks, and findings beyond two
-    STEPS = 2  # the rows of models that are only on the way, and breakdowns of one line
-    BREAKDOWNS = 3  # and findings beyond one
+    DETAILS = 1  # lesser metrics, remarks, and all findings but two
+    STEPS = 2  # the rows of simulations and intermediate models, and one-line breakdowns
+    BREAKDOWNS = 3  # all breakdowns, and all findings but one
+    TABLE = 4  # the table of models, whose main figures stand under each decision
 
 
 def show(report: Report) -> None:
-    """Where all of it would not fit the screen, the details are left to the page."""
-    console = make_console()
+    """Prints as much detail as fits on one screen. The page has the rest."""
+    console, cards = make_console(), digest.cards(report)
+    step = next_step(report, topics(report))
     for cut in list(_Cut)[: 2 if report.is_sweep else None]:  # a sweep's table is all that it has
         with console.capture() as screen:
-            _print_report(console, report, cut)
+            _print_report(console, report, cards, step, cut)
         lines = Text.from_ansi(screen.get()).plain.splitlines()
         if sum(-(-len(it) // console.width) or 1 for it in lines) <= _SCREEN_LINES:
             break
-    _print_report(console, report, cut)
+    _print_report(console, report, cards, step, cut)
 
 
-def _print_report(console: Console, report: Report, cut: _Cut) -> None:
+def _print_report(
+    console: Console, report: Report, cards: list[digest.Card], step: Step | None, cut: _Cut
+) -> None:
     verdict = digest.verdict(report)
     title = (printable(verdict.title), f"bold {_STYLES[verdict.level]}")
     console.print(Text.assemble("\n", (f"{printable(report.title)}: ", "bold"), title))
-    candidates = candidates_of(report)
-    if verdict.detail and not candidates:
+    if verdict.detail and not cards:
         console.print(Text(printable(verdict.detail)))
-    for it in candidates:
-        label = (printable(f"{it.decision} {it.model}"), _STYLES[it.decision])
-        console.print(Text.assemble(label, printable(f": {it.reason}")))
-        if it.file:
-            file = report.folder / it.file if (report.folder / it.file).is_file() else it.file
-            console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
-    for note in digest.float_notes(report) if cut < _Cut.BREAKDOWNS else ():
-        console.print(Text.assemble(("Stayed float: ", "bold"), printable(note)))
-    for task in digest.task_notes(report):
-        console.print(Text.assemble(("Task: ", "bold"), printable(task)))
-    if action := next_step(report, topics(report)):
-        console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
+    for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
+        console.print(Text(printable(problem), style="red"), soft_wrap=True)
+    for card in cards:
+        console.print()
+        name = f"{card.decision} {card.model}: "
+        _print_labelled(console, name, card.why, f"bold {_STYLES[card.decision]}", _INDENT)
+        for name, text in card.facts:
+            _print_labelled(console, f"  {name:<9}", text)
+        if card.file:
+            file = _short(report.folder / card.file) or card.file
+            console.print(Text.assemble(("  File     ", "bold"), printable(file)), soft_wrap=True)
     for choice, own in runtime_grids(report):
         print_grid(console, own)
         sentence = printable(f"{choice.where}: " * bool(choice.where) + choice.reason)
         console.print(
             Text(sentence, "bold green" if choice.is_settled else "yellow"), soft_wrap=True
         )
-    if grid := None if report.manifest.choices else figure_grid(report, brief=True):
-        if cut >= _Cut.STEPS and candidates:
-            grid = replace(grid, rows=[it for it in grid.rows if it[0] in _main_models(report)])
+    _print_tables(console, report, bool(cards), cut)
+    console.print()
+    notes = [("Stayed float: ", it) for it in digest.float_notes(report) if cut < _Cut.BREAKDOWNS]
+    notes += [("Task: ", it) for it in digest.task_notes(report)]
+    for name, text in (*notes, *(("Note: ", it) for it in digest.input_notes(report))):
+        _print_labelled(console, name, text, indent=_INDENT)
+    _print_findings(console, report, 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN)
+    console.print(Text(privacy_notice(report) or "", style="yellow"), soft_wrap=True)
+    if step:
+        _print_labelled(console, "Next: ", step.text, indent=_INDENT)
+    if step and step.command:  # one unbroken line, so that it can be pasted
+        console.print(Text(f"  {step.command}", "bold cyan"), soft_wrap=True)
+    console.print(Text(f"Report: {report.folder / 'index.html'}"), soft_wrap=True)
+
+
+def _print_tables(console: Console, report: Report, has_cards: bool, cut: _Cut) -> None:
+    only_main = has_cards and cut >= _Cut.STEPS
+    grid = None if report.manifest.choices else figure_grid(report, True, only_main)
+    if grid and not (has_cards and cut >= _Cut.TABLE):
         print_grid(console, grid.without_details() if cut else grid)
     for part in () if grid and cut >= _Cut.BREAKDOWNS else breakdowns(report):
         if grid and part.brief:
             if cut < _Cut.STEPS:
-                console.print(Text(printable(part.brief)), soft_wrap=True)
+                console.print(Text(printable(part.brief)))
             continue
         heading = printable(f"{part.title} ({part.stage})")
         console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
         print_grid(console, part.grid.without_details() if cut else part.grid, with_remarks=not cut)
-    for note in digest.input_notes(report):
-        console.print(Text.assemble(("note ", "cyan"), printable(note)))
-    for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
-        console.print(Text(printable(problem), style="red"), soft_wrap=True)
-    _print_findings(console, report, 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN)
-    console.print(Text(privacy_notice(report) or "", style="yellow"), soft_wrap=True)
-    console.print(Text(f"Report: {report.folder / 'index.html'}"), soft_wrap=True)
 
 
-def _main_models(report: Report) -> set[str | None]:
-    """The candidates, and those that they are held against."""
-    own = {it.model for it in candidates_of(report)}
-    return {*own, *(it.reference for it in figures_of(report) if it.model in own)}
+def _print_labelled(
+    console: Console, name: str, text: str, style: str = "bold", indent: int | None = None
+) -> None:
+    """Wraps between words, and indents the following lines: by default, past the label."""
+    lines = textwrap.fill(
+        printable(name + text),
+        console.width,
+        subsequent_indent=" " * (indent or len(name)),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    console.print(Text(lines, spans=[Span(0, len(name), style)]), soft_wrap=True)
+
+
+def _short(file: Path) -> str | None:
+    """The path from the current directory, if it is under that. None if there is no such file."""
+    if not file.is_file():
+        return None
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
 def make_console() -> Console:
@@ -115,7 +140,7 @@ def make_console() -> Console:
 
 
 def print_grid(console: Console, grid: Grid, with_remarks: bool = True) -> None:
-    """Figures that do not fit go on below, under the same labels. Remarks follow as lines."""
+    """Columns that do not fit continue in a second table. Free text follows as lines."""
     for number, columns in enumerate(_parts(grid, console.width)):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for column in columns:
@@ -137,7 +162,7 @@ def print_grid(console: Console, grid: Grid, with_remarks: bool = True) -> None:
 
 
 def _parts(grid: Grid, width: int) -> list[list[int]]:
-    """The columns of each table that it takes."""
+    """Splits the columns into tables that each fit the width."""
     widths = [
         max(len(text) for text in (name, *(row[column] for row in grid.rows))) + _GAP
         for column, name in enumerate(grid.header)
@@ -153,7 +178,7 @@ def _parts(grid: Grid, width: int) -> list[list[int]]:
 
 
 def _print_remarks(console: Console, grid: Grid, column: int) -> None:
-    """Each text once, with the first cells of the rows that have it."""
+    """Prints each text once, after the first cells of the rows that have it."""
     owners: dict[str, dict[str, None]] = {}
     for row in grid.rows:
         if row[column] != NOT_MEASURED:
@@ -169,10 +194,10 @@ def _print_findings(console: Console, report: Report, most: int) -> None:
     for topic in shown:
         where = f" [{topic.items[0].where}]" if topic.items[0].where else ""
         more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
-        label = (f"{topic.severity} {printable(topic.code)}", _STYLES[topic.severity])
-        console.print(Text.assemble(label, printable(f"{where}: {topic.lead.message}{more}")))
+        name, text = f"{topic.severity} {topic.code}", f"{where}: {topic.lead.message}{more}"
+        _print_labelled(console, name, text, _STYLES[topic.severity], _INDENT)
         if topic.remedy:
-            console.print(Text(f"  {printable(topic.remedy)}", style="dim"))
+            _print_labelled(console, "  ", topic.remedy)
     if left := found[len(shown) :]:
         codes = printable(", ".join(dict.fromkeys(topic.code for topic in left)))
         rest = f"Also in the report: {counted(len(left), 'finding')} ({codes})."

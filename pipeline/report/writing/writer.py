@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,10 @@ class Writer:
         atomic.write_text(folder / store.CONFIG_FILE, stored)
         self._write_manifest()
         disk_space.reserve(folder)
+
+    def note_command(self, words: Sequence[str]) -> None:
+        self.manifest.command = list(words)
+        self._write_manifest()
 
     def give_up(self, fault: ReportError) -> None:
         """Records an error that ends the run. Only the first is kept, as it causes the others."""

@@ -1,4 +1,4 @@
-"""The four figures at the top of the page, all of the model to ship."""
+"""The large figures at the top of the page, which are those of the featured model."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pipeline.core.results import About
 from pipeline.report.decisions import wording
+from pipeline.report.decisions.candidates import evidence
 from pipeline.report.decisions.figures import KIND_ABOUT, Figures, first
 from pipeline.report.formats import cell, counted, figure_text, label, size
 from pipeline.report.store.report import Report
@@ -21,8 +22,9 @@ class Tile(NamedTuple):
 
 
 def tiles(report: Report, model: str) -> list[Tile]:
-    """None at all where the run has none of the four."""
+    """Empty if the run measured none of them. Placement is left out if no stage is for it."""
     quality, timing, placed = (first(report, it, model) for it in ("quality", "speed", "placement"))
+    quality = evidence(report, model).quality or quality  # the scores that the decision is based on
     sizes = wording.sizes_of(report, model)
     made: list[tuple[str, About, Words | None]] = [
         ("Quality", "quality", _quality(quality) if quality else None),
@@ -30,7 +32,7 @@ def tiles(report: Report, model: str) -> list[Tile]:
         ("Size", "quality", (size(sizes.own), sizes.kind, sizes.against) if sizes else None),
         ("Accelerator share", "placement", _placement(placed) if placed else None),
     ]
-    if quality and quality.is_of_tokens and not placed:
+    if not placed and KIND_ABOUT["placement"] not in report.manifest.kinds.values():
         made.pop()
     if not any(words for _, _, words in made):
         return []
@@ -58,8 +60,8 @@ def _speed(own: Figures) -> Words:
     median, where = cell("median_ms", own.value("median_ms")), own.conditions
     notes = [f"a batch of {where.get('batch_size')} on {where.get('device')}"]
     notes += [counted(where.get("threads", 0), "thread")]
-    notes += ["simulated in float, so not int8 speed"] * own.simulated
-    notes += ["too noisy to quote"] * any(it.noise for it in own.main[:1])  # not the prefill's
+    notes += ["a simulation in float, so this is not int8 speed"] * own.simulated
+    notes += ["the timing was noisy"] * any(it.noise for it in own.main[:1])
     if rate := own.value("decode_tokens_per_s") or own.value("prefill_tokens_per_s"):
         notes[:0] = wording.speed_words(own), f"context {where.get('context_length')}"
         return cell("", rate), "tokens a second", " · ".join(notes)
@@ -74,7 +76,7 @@ def _speed(own: Figures) -> Words:
 
 
 def _placement(own: Figures) -> Words:
-    where = f"on {own.where} · an estimate" + ", and only an example" * own.items[0].example
+    where = f"on {own.where} · an estimate" + ", for an example chip" * own.items[0].example
     partitions = counted(int(own.value("partitions") or 0), "partition")
     if (share := own.value("mac_share")) is None:
         return partitions, "", where
@@ -86,5 +88,5 @@ def _why_not(report: Report, kind: str) -> str:
         if record.kind == kind and not record.succeeded:
             return f"stage {stage} {'failed' if record.status == 'failed' else 'was skipped'}"
     if kind in report.manifest.stages_left.values():
-        return f"the run has not come to its {kind} stage"
+        return f"the run has not reached its {kind} stage"
     return f"no {kind} stage lists this model"
