@@ -75,7 +75,7 @@ def test_the_score_leads_with_the_references_and_the_interval(tmp_path, said):
     folder = run_of(tmp_path / "mine/v0001", SPEECH)
     change = "+3.0 points against float's 5.0%, 95% interval +2.0 to +4.0, lower is better"
     lead = f"8.0% WER ({change})"
-    tile = f'<b>8.0%</b> WER</p> <p class="muted">{change}'
+    tile = f'<b>8.0%</b> WER</p><p class="muted">{change}'
 
     for text, wanted in zip(views(folder, said), (tile, lead, lead, lead), strict=True):
         assert wanted in text and "speech, since it hums" in text and "a guess" in text
