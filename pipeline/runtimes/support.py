@@ -20,14 +20,14 @@ class Cost(NamedTuple):
     in_integers: float
 
 
-class Lack(NamedTuple):
+class Unsupported(NamedTuple):
     """The values of a recipe's option that a runtime has no fast kernels for."""
 
     values: tuple[Any, ...]
     why: str  # and what to use
 
 
-BLOCKS = Lack(
+BLOCKS = Unsupported(
     (16, 32, 64, 128, 256),
     "weights in blocks, which language models get, are written as onnxruntime's own operators. "
     "Use that runtime, or +experiment=quantize with recipe=default",
@@ -52,9 +52,12 @@ class Support:
     dynamic_linears: bool = False
     unpacks_weights: bool = True  # whether a float kernel can be given int8 weights
     keeps_reduced_axes: bool = False  # whether files drop them only after the reduction
+    needs_onnxruntime_patterns: bool = False  # whether files are rewritten for its node fusions
     float_results: bool = False  # whether a linear that ends the model writes floats in any case
     scales_floats: bool = True  # whether equalisation may add a multiplication of floats
-    lacks: Mapping[str, Lack] = field(default_factory=dict)  # by option, such as `weights.bits`
+    lacks: Mapping[str, Unsupported] = field(
+        default_factory=dict
+    )  # by option, such as `weights.bits`
 
     def for_recipe(self, recipe: Mapping[str, Any] | None) -> Support:
         """That of the recipe's accelerator, if it has one. There each layer rounds its output."""
@@ -67,7 +70,9 @@ class Support:
             float_outputs=(),
             float_results=own["float_results"],
             scales_floats=own["scales_floats"],
-            lacks={option: Lack(tuple(values), why) for option, values in own["lacks"].items()},
+            lacks={
+                option: Unsupported(tuple(values), why) for option, values in own["lacks"].items()
+            },
         )
 
     def runs(self, **groups: Mapping[str, Any]) -> bool:

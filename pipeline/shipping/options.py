@@ -13,10 +13,10 @@ from pipeline.core import configs, plugins
 from pipeline.core.configs import Options
 from pipeline.core.errors import InputError
 from pipeline.quantize.recipe import Recipe
+from pipeline.runtimes.onnxruntime.support import SUPPORT
 from pipeline.tasks.options import TaskOption
 
 CALIBRATION_SIZE = 64
-_OPERATORS = ("Add", "Mul", "Concat", "Sigmoid", "HardSigmoid", "LeakyRelu", "AveragePool")
 # The option values that any integer-only accelerator allows.
 _IN_INTEGERS: dict[str, dict[str, list[Any]]] = {
     "activations": {"arithmetic": ["integer"], "bits": [8, 16], "dynamic": [False]},
@@ -68,7 +68,7 @@ def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
                     )
                 part[option] = allowed[0]
     # A product of two activations has no output quantizer, so a provider finds no QDQ group there.
-    operators = [*_OPERATORS, *["MatMul"] * (not target.is_provider)]
+    operators = [it for it in SUPPORT.operators if it != "MatMul" or not target.is_provider]
     plain["accelerator"] = {
         "name": target.name,
         "operators": operators if stated.operators is None else stated.operators,

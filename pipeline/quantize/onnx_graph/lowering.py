@@ -27,7 +27,8 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "
 
 def lower(model: ir.Model, provenance: Provenance) -> None:
     graph, levels = model.graph, (provenance.recipe or {}).get("weights", {}).get("range")
-    if provenance.made_for and not built_in(provenance.made_for).support.saturates:
+    support = built_in(provenance.made_for or "onnxruntime").support
+    if not support.saturates:
         for node in graph if levels == "auto" else ():
             if node.op_type in nodes.WEIGHTED_OPS and (weight := node.inputs[1]):
                 _make_unsigned(graph, ops.before(weight, ["Transpose"]).producer())
@@ -40,7 +41,7 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
         _unpack_after_lookup(graph, node)
     if is_accelerated:
         _for_an_accelerator(graph, provenance)
-    elif provenance.made_for is None:
+    elif support.needs_onnxruntime_patterns:
         _for_onnxruntime(graph, provenance)
     elif model.opset_imports[""] >= _OPSET_WITH_HARDSWISH:
         for node in [node for node in graph if node.op_type == "Mul"]:

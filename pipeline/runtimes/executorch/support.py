@@ -4,7 +4,7 @@ The costs were fitted to profiles on AVX2, except for dense integer products. Th
 AVX2 than on phones, so they are assumed to be twice as fast as float.
 """
 
-from pipeline.runtimes.support import BLOCKS, Cost, Lack, Support
+from pipeline.runtimes.support import BLOCKS, Cost, Unsupported, Support
 
 SUPPORT = Support(
     "executorch",
@@ -31,12 +31,12 @@ SUPPORT = Support(
     unpacks_weights=False,
     lacks={
         "weights.block_size": BLOCKS,
-        "weights.bits": Lack((4,), "each weight would still take a byte. Use 8"),
-        "weights.symmetric": Lack((False,), "XNNPACK's weights have no zero point. Set it to true"),
-        "activations.bits": Lack(
+        "weights.bits": Unsupported((4,), "each weight would still take a byte. Use 8"),
+        "weights.symmetric": Unsupported((False,), "XNNPACK's weights have no zero point. Set it to true"),
+        "activations.bits": Unsupported(
             (16,), "XNNPACK has no 16-bit integer kernels. Use 8, or float for single layers"
         ),
-        "activations.arithmetic": Lack(
+        "activations.arithmetic": Unsupported(
             ("float",),
             "XNNPACK's float kernels take only float weights, so the file would be no smaller. "
             "Use recipe=default, with activations.bits=float for a layer that must stay float",

@@ -28,4 +28,5 @@ SUPPORT = Support(
     conversion=13,
     new_layout=20,
     channel_factor=17,
+    needs_onnxruntime_patterns=True,
 )

@@ -6,7 +6,7 @@ such a kernel adds.
 """
 
 from pipeline.models.layer_graph import Kind
-from pipeline.runtimes.support import BLOCKS, Cost, Lack, Support
+from pipeline.runtimes.support import BLOCKS, Cost, Unsupported, Support
 
 SUPPORT = Support(
     "openvino",
@@ -34,11 +34,13 @@ SUPPORT = Support(
     keeps_reduced_axes=True,
     lacks={
         "weights.block_size": BLOCKS,
-        "weights.symmetric": Lack((False,), "such layers would compute on floats. Set it to true"),
-        "activations.bits": Lack(
+        "weights.symmetric": Unsupported(
+            (False,), "such layers would compute on floats. Set it to true"
+        ),
+        "activations.bits": Unsupported(
             (16,), "such layers would compute on floats. arithmetic=float does that more exactly"
         ),
-        "activations.dynamic": Lack(
+        "activations.dynamic": Unsupported(
             (True,), "the linears would compute on floats. Use recipe=default or weights_only"
         ),
     },
