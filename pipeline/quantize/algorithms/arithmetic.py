@@ -72,6 +72,8 @@ def _cheapest(
         if op in encodings.layers and op in factors:
             plain = weight_noise(encodings, gradients, op)
             more_noise = max(weight_noise(encodings, gradients, op, factors[op]) - plain, 0)
+        if op in encodings.plan.fused_adds:  # the residual's noise then goes down the skip path too
+            more_noise = sum(noise for tensor, noise in noises.items() if op in tensor.consumers)
         price = more_noise / options[op].noise_for_time - costs.saved_by_integers(op)
         if op in sizes and not sim.support.unpacks_weights:  # float layers cost size here too
             price -= _SAVED_BYTES * sizes[op] / sum(sizes.values())

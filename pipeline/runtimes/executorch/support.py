@@ -4,7 +4,7 @@ The costs were fitted to profiles on AVX2, except for dense integer products. Th
 AVX2 than on phones, so they are assumed to be twice as fast as float.
 """
 
-from pipeline.runtimes.support import BLOCKS, Cost, Unsupported, Support
+from pipeline.runtimes.support import BLOCKS, Cost, Support, Unsupported
 
 SUPPORT = Support(
     "executorch",
@@ -32,7 +32,9 @@ SUPPORT = Support(
     lacks={
         "weights.block_size": BLOCKS,
         "weights.bits": Unsupported((4,), "each weight would still take a byte. Use 8"),
-        "weights.symmetric": Unsupported((False,), "XNNPACK's weights have no zero point. Set it to true"),
+        "weights.symmetric": Unsupported(
+            (False,), "XNNPACK's weights have no zero point. Set it to true"
+        ),
         "activations.bits": Unsupported(
             (16,), "XNNPACK has no 16-bit integer kernels. Use 8, or float for single layers"
         ),

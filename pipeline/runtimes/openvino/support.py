@@ -6,7 +6,7 @@ such a kernel adds.
 """
 
 from pipeline.models.layer_graph import Kind
-from pipeline.runtimes.support import BLOCKS, Cost, Unsupported, Support
+from pipeline.runtimes.support import BLOCKS, Cost, Support, Unsupported
 
 SUPPORT = Support(
     "openvino",
