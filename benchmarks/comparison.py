@@ -1,6 +1,9 @@
 """What a per-layer comparison of ResNet-18 costs, against plain passes and beside the peers.
 
 python benchmarks/comparison.py [--peers] [--rounds N] [PAIR ...]
+
+Each job is a process of its own on one thread, and jobs take turns. Our time includes starting
+sessions and pairing layers. The peers keep every tensor, so they get the images in parts of 32.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What each method of the default recipe gains, as SQNR on held-out photos and real kernels."""
+"""What each method of the default recipe gains, as SQNR on held-out photos and real kernels.
+
+Correcting each bias on the quantized model's own inputs, layer by layer, is not among the methods:
+fitted to 16 photos, it doubled EfficientNet-B0's error.
+"""
 
 from __future__ import annotations
 

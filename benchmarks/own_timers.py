@@ -1,4 +1,7 @@
-"""A file's median milliseconds by its runtime's own timer, on one thread."""
+"""A file's median milliseconds by its runtime's own timer, on one thread.
+
+They read each runtime's records without our code, so that they can check it.
+"""
 
 from __future__ import annotations
 

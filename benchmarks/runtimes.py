@@ -1,6 +1,9 @@
 """The default recipe on OpenVINO and ExecuTorch, beside the quantizer that each comes with.
 
 It prints a Markdown table. A runtime's files are scored and timed together, on one thread.
+
+The last column is the runtime's own timer over our median. The two are read one after the other,
+so on a shared machine it shows the machine's noise too.
 """
 
 from __future__ import annotations

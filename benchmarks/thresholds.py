@@ -1,4 +1,9 @@
-"""What the thresholds of the warnings catch on pretrained ResNet-18, healthy and with a fault."""
+"""What the thresholds of the warnings catch on pretrained ResNet-18, healthy and with a fault.
+
+In each of the eight blocks in turn, the strongest channel of the first BatchNorm is multiplied by
+64 and the next conv's matching input is divided by 64. That keeps the float output and ruins the
+quantizer between them. The warnings' thresholds lie between the healthy and the faulty figures.
+"""
 
 from __future__ import annotations
 
