@@ -1,4 +1,4 @@
-"""The report that the README shows."""
+"""The report of a model with planted faults."""
 
 import numpy as np
 import onnx

@@ -103,11 +103,10 @@ def test_the_commands_of(name, accepted):
     assert len(accepted) >= len(wanted)
 
 
-def test_every_experiment_that_is_named_exists_and_each_is_in_the_readme():
+def test_every_experiment_that_is_named_exists_and_each_is_in_the_manual():
     built_in = {file.stem for file in ROOT.glob("conf/experiment/*.yaml")}
     named = {name: set(re.findall(r"\+experiment=([a-z_]+)", page(name))) for name in PAGES}
 
-    assert named["README"] == built_in
     assert set().union(*named.values()) == built_in | {"mine"}
 
 
