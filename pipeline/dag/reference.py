@@ -87,7 +87,7 @@ def reference() -> str:
         _table(("key", "meaning"), ((row[0], row[-1]) for row in _rows(Limits))),
         "## Report format",
         schema.OVERVIEW,
-        *map(_stored_fields, schema.FILES),
+        _stored_fields(),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -167,15 +167,17 @@ def _column_rows() -> Iterator[tuple[str, str]]:
     return ((", ".join(own), meaning) for meaning, own in names.items())
 
 
-def _stored_fields(file: str) -> str:
-    """A list of the objects in a file's JSON Schema, each with its fields."""
-    root = json.loads(schema.schema_text(file))
-    objects = {f"`{file}.json`": root}
-    for name, field in root["properties"].items():
-        if "properties" in (own := field.get("additionalProperties", field)):
-            objects[f"`{name}`"] = own
+def _stored_fields() -> str:
+    """A list of the objects in the stored files' JSON Schemas, each with its fields."""
+    objects = {}
+    for file in schema.FILES:
+        objects[f"`{file}.json`"] = root = json.loads(schema.schema_text(file))
+        for name, field in root["properties"].items():
+            if "properties" in (own := field.get("additionalProperties", field)):
+                objects[f"`{name}`"], root["properties"][name] = own, {}
+        objects |= root["$defs"]
     lines = []
-    for title, own in (objects | root["$defs"]).items():
+    for title, own in objects.items():
         fields = {f"`{name}`": it.get("description") for name, it in own["properties"].items()}
         plain = ", ".join(name for name, meaning in fields.items() if not meaning)
         lines.append(f"- **{title}**. {own['description']} It has {plain}.")

@@ -26,26 +26,32 @@ class ProfilerRecord(BaseModel):
 
     kind: str
     files: list[str] = Field(default_factory=list)  # within the stage's folder
-    reason: str | None = None  # why it measured nothing, or not all
+    reason: str | None = None  # why it measured nothing, or only a part
 
 
 class StageRecord(BaseModel):
-    """How one stage went."""
+    """An entry of `stages`: how one stage went."""
 
     kind: str
-    status: Literal["ok", "cached", "failed", "skipped"]
+    status: Literal["ok", "cached", "failed", "skipped"] = Field(
+        description="`ok`, `cached`, `failed` or `skipped`"
+    )
     reason: str | None = None
     seconds: float = 0.0
     started: str | None = None
     ended: str | None = None
-    waited_seconds: float = 0.0  # for its turn on the host, before it started
-    alone: bool | None = None  # of a stage that timed: whether the host lock kept others away
-    peak_bytes: int | None = None  # the resident memory of the run's own process
-    rise_bytes: int | None = None  # how far that is above where the stage began
-    memory_reason: str | None = None  # why a stage that ran has neither
+    waited_seconds: float = Field(0.0, description="Time spent waiting for a turn on the host")
+    alone: bool | None = Field(
+        None, description="For a timing, whether other runs were kept off the host"
+    )
+    peak_bytes: int | None = Field(None, description="Peak resident memory of the run's process")
+    rise_bytes: int | None = Field(None, description="How far that memory rose in the stage")
+    memory_reason: str | None = Field(None, description="Why memory was not measured")
     profiler: ProfilerRecord | None = None
-    cache_key: str | None = None  # of a stage that makes a model
-    cache_reason: str | None = None  # why such a stage was not cached, or its entry not used
+    cache_key: str | None = None  # only for a stage that makes a model
+    cache_reason: str | None = Field(
+        None, description="Why the stage was not cached, or its entry was not used"
+    )
 
     @property
     def succeeded(self) -> bool:
@@ -53,12 +59,12 @@ class StageRecord(BaseModel):
 
 
 class Candidate(BaseModel):
-    """The decision on one model that could be shipped."""
+    """The decision on a model: `ship`, `check` or `reject`."""
 
     model: str
     decision: Decision
     reason: str
-    file: str | None  # within the report, or the path as given
+    file: str | None = Field(description="Relative to the report, or the path as given")
 
 
 class Pick(BaseModel):
@@ -67,18 +73,22 @@ class Pick(BaseModel):
     job: int
     model: str
     runtime: str
-    file: str  # within the sweep's report, or the path as given
+    file: str = Field(description="Relative to the sweep's report, or the path as given")
 
 
 class Choice(BaseModel):
-    """What to ship, of the jobs of a sweep that differ only in their runtime."""
+    """What to ship, among sweep jobs that differ only in their runtime."""
 
-    settings: dict[str, str | None]  # their values of the other swept keys
+    settings: dict[str, str | None] = Field(description="The jobs' values of the other swept keys")
     jobs: list[int]
-    comparison: str | None  # the folder of the run that measured their files together
-    host: str | None  # where that ran
-    ship: list[Pick]  # the fastest first. Several tie, and none means that no choice was made
-    noise: str | None = None  # why the timing should be repeated
+    comparison: str | None = Field(
+        description="The folder of the run that measured their files together"
+    )
+    host: str | None  # where the comparison ran
+    ship: list[Pick] = Field(
+        description="The fastest first. Several are a tie, and none means that no choice was made"
+    )
+    noise: str | None = Field(None, description="Why the timing should be repeated")
     reason: str
 
     @property
@@ -95,7 +105,7 @@ class Choice(BaseModel):
 
 
 class JobRecord(BaseModel):
-    """One job of a sweep. Its own report is in `jobs/<number>`."""
+    """One job of a sweep."""
 
     number: int
     overrides: list[str]
@@ -104,20 +114,20 @@ class JobRecord(BaseModel):
 
     @property
     def settings(self) -> dict[str, str]:
-        """Its overrides by key, without quotes."""
+        """The job's overrides by key, without quotes."""
         pairs = (item.lstrip("+").partition("=") for item in self.overrides)
         return {key: re.sub(r"""^(['"])(.*)\1$""", r"\2", value) for key, _, value in pairs}
 
 
 def swept_keys(jobs: list[JobRecord]) -> list[str]:
-    """Those whose values differ between the jobs."""
+    """The config keys whose values differ between the jobs."""
     settings = [job.settings for job in jobs if job.overrides]
     keys = dict.fromkeys(key for own in settings for key in own)
     return [key for key in keys if len({own.get(key) for own in settings}) > 1]
 
 
 class Process(BaseModel):
-    """Who writes a run, so that a dead one is not taken for running."""
+    """The process that is writing the report."""
 
     host: str = Field(default_factory=platform.node)
     pid: int = Field(default_factory=os.getpid)
@@ -125,7 +135,7 @@ class Process(BaseModel):
 
     def is_dead(self) -> bool:
         if self.host != platform.node():
-            return False  # there is no telling from here
+            return False  # another host's processes cannot be checked
         try:
             process = psutil.Process(self.pid)
             is_another = abs(process.create_time() - self.started) > _SAME_START_SECONDS
@@ -138,22 +148,31 @@ class Manifest(BaseModel):
     """The record of one run or sweep."""
 
     name: str
-    status: RunStatus = "running"
-    reason: str | None = None  # why it ended early: a crash, a time limit, a launcher's fault
+    status: RunStatus = Field(
+        "running",
+        description="`running`, `ok`, `failed` or `interrupted`. A failed gate leaves it `ok`",
+    )
+    reason: str | None = Field(None, description="Why the run ended early")
     started: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     seconds: float | None = None
     waited_seconds: float = 0.0
-    command: list[str] = Field(default_factory=list)  # the program and its config flags
+    command: list[str] = Field(default_factory=list, description="The program and its config flags")
     overrides: list[str] = Field(default_factory=list)
     verdict: str | None = None
-    verdict_title: str | None = None  # the verdict without its figures
-    failed_gates: list[str] = Field(default_factory=list)
+    verdict_title: str | None = Field(None, description="The verdict without its figures")
+    failed_gates: list[str] = Field(
+        default_factory=list, description="Each reason why the exit status was 3"
+    )
     gates: list[Gate] = Field(default_factory=list)
     candidates: list[Candidate] = Field(default_factory=list)
     stages: dict[str, StageRecord] = Field(default_factory=dict)
-    needs: dict[str, list[str]] = Field(default_factory=dict)  # the stages that each one reads
-    stages_left: dict[str, str] = Field(default_factory=dict)  # their kinds, only while it runs
-    jobs: list[JobRecord] | None = None  # only a sweep has them
+    needs: dict[str, list[str]] = Field(
+        default_factory=dict, description="The stages that each stage reads"
+    )
+    stages_left: dict[str, str] = Field(
+        default_factory=dict, description="While it runs, the stages still to come"
+    )
+    jobs: list[JobRecord] | None = Field(None, description="Null except in a sweep")
     choices: list[Choice] = Field(default_factory=list)  # only a sweep over runtimes has them
     environment: dict[str, Any] = Field(default_factory=dict)
     inputs: dict[str, Any] = Field(default_factory=dict)
@@ -161,7 +180,7 @@ class Manifest(BaseModel):
 
     @property
     def kinds(self) -> dict[str, str]:
-        """Of every stage, run or still to come."""
+        """The kind of every stage, whether it has run or is still to come."""
         return {
             stage_id: record.kind for stage_id, record in self.stages.items()
         } | self.stages_left

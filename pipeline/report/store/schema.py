@@ -36,7 +36,7 @@ _ENVIRONMENT = {
     "packages": {"type": "object", "additionalProperties": _or_null("string")},
     "variables": {
         "type": "object",
-        "description": "Numbers and switches read from the environment",
+        "description": "Numbers and switches that the config read",
     },
     "git": _or_null("object", properties={"commit": _TEXT, "dirty": _or_null("boolean")}),
     **dict.fromkeys(
@@ -51,7 +51,7 @@ _INPUT = {
     "factory": {"type": ["string", "object", "null"]},
     **dict.fromkeys(("path", "given_path", "sha256_reason"), _or_null("string")),
     "sha256": _or_null("string", description="A hash of the weights and code, or of the samples"),
-    "sha256_version": {"type": "integer", "description": "Hashes of two versions do not compare"},
+    "sha256_version": {"type": "integer", "description": "The hashing method. 1 if absent"},
     "files": _or_null(
         "object", additionalProperties=_or_null("string"), description="Each file's SHA-256"
     ),
