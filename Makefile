@@ -2,6 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 EXPERIMENT ?= qat_vs_float
 ARGS ?=
+# A plain `make report` trains the tiny example for less time, and stops timing its slow torch
+# forms early. The ONNX files still get all their timed calls, and every sample is scored.
+QUICK := model.train.epochs=4 ++stages.qat.steps=20 ++stages.timing.max_seconds=0.6
+ifeq ($(strip $(EXPERIMENT) $(ARGS)),qat_vs_float)
+override ARGS := $(QUICK)
+endif
 TEST_WORKERS ?= 2
 PEERS_VENV ?= .venv-peers
 # The folder of llama.cpp's programs, for bench-peers.
@@ -15,7 +21,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 .PHONY: report install test test-quick lint bench bench-peers check-install check-manual supported-python
 
 report: $(VENV)/.installed
-	$(BIN)/python -m pipeline +experiment=$(EXPERIMENT) $(ARGS)
+	@$(BIN)/python -m pipeline +experiment=$(EXPERIMENT) $(ARGS)
 
 install: $(VENV)/.installed
 

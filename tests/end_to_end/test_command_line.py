@@ -1,5 +1,7 @@
 """The command, on a user's own model, data and experiment."""
 
+import shlex
+
 import pytest
 import torch
 
@@ -60,6 +62,24 @@ def test_the_users_own_experiment_and_a_gate_on_its_warnings(workplace):
     assert manifest["status"] == "ok"
     assert {finding["code"] for finding in workplace.alarms("mine/v0001")} == {"data_overlap"}
     assert "Gate failed" in done.stdout
+
+
+def test_the_next_step_runs_as_it_is_printed_and_holds_no_secret(workplace, monkeypatch):
+    (workplace.folder / "x.npz").rename(workplace.folder / "my data.npz")
+    (workplace.folder / "locked.py").write_text(
+        "import my_net\ndef build(token):\n    assert token == 'hunter2-hunter2'\n"
+        "    return my_net.build()"
+    )
+    mine = [it for it in MINE if not it.startswith(("model.factory", "data.path"))]
+    mine += ["model.factory={_target_:locked.build,token:hunter2-hunter2}", "data.path=my data.npz"]
+
+    done = workplace.run("+experiment=check", *mine, "~stages.fusion", "recipe=minmax")
+    monkeypatch.setenv("QUANTSCOPE_SECRET_1", "hunter2-hunter2")
+    _, *words = shlex.split(done.stdout.splitlines()[-2])
+    workplace.run(*words[2:], "~stages.timing")
+
+    assert words[:2] == ["-m", "pipeline"] and "hunter2" not in done.stdout
+    assert workplace.table("quantize/v0001", "scores", "scores")["float_onnx"]["accuracy"] == 1
 
 
 def test_a_sweep_over_devices_skips_the_absent_ones(workplace):

@@ -41,6 +41,7 @@ def test_the_built_in_example(workplace):
 
     assert len(done.stdout.splitlines()) <= 30
     assert done.stdout.splitlines()[-1] == f"Report: {folder / 'index.html'}"
+    assert done.stdout.splitlines()[-2].endswith("+experiment=quantize model=resnet18 data=photos")
     assert "\x1b" not in done.stdout + done.stderr
     assert all(line.startswith("[") for line in done.stderr.splitlines())
     assert all(

@@ -14,6 +14,7 @@ from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.store.manifest import StageRecord
 from pipeline.report.views import digest
+from pipeline.report.views.summary_table import figure_grid
 from tests.networks import Apply
 from tests.report.made_up import in_memory, latency, made, placement, score, timing
 
@@ -328,3 +329,14 @@ def test_the_goal_that_is_advised_for_tune_is_one_that_the_task_measures():
     report = run(noisy(20), 32, False, task="none", onnx=tuned)
 
     assert "stages.onnx.min_sqnr_db=30" in str(next_step(report, topics(report)))
+
+
+def test_simulations_follow_the_candidate_in_the_table_and_are_labelled():
+    grid = figure_grid(path())
+
+    assert [it[:2] for it in grid.rows] == [
+        ["float", ""],
+        ["onnx", ""],
+        ["calib", "simulation"],
+        ["qat", "simulation"],
+    ]
