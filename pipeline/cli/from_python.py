@@ -58,6 +58,8 @@ def run(experiment: str, *overrides: str, config_dir: str | Path | None = None) 
             on_output=on_output,
         ) as process,
     ):
+        if on_output:
+            live.advance("starting", 0, 0)
         try:
             for kind, content in process.stream(_serve, arguments, cells, bool(on_output)):
                 told[kind] = content
@@ -74,9 +76,9 @@ def run(experiment: str, *overrides: str, config_dir: str | Path | None = None) 
     report = Report(told["folder"])
     if told["status"] == REFUSED_OR_FAILED:
         problems = report.problems or ["a job failed, or the JUnit file could not be written"]
-        error = InputError("\n".join([*problems, f"Report: {report.path / 'index.html'}"]))
-        vars(error)["report"] = report
-        raise error
+        failure = InputError("\n".join([*problems, f"Report: {report.path / 'index.html'}"]))
+        failure.report = report
+        raise failure
     return report
 
 

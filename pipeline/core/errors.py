@@ -10,7 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pipeline.core import extras
 from pipeline.core.redaction import redact
@@ -32,6 +32,8 @@ _REMEDIES_FOR_ROOM = {
 
 class InputError(ValueError):
     """Input was refused. The message names the cause and the remedy, so it needs no traceback."""
+
+    report: Any = None  # the `Report` with the finished stages, if `run` raised this error
 
 
 class NoLayersError(InputError):

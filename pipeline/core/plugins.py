@@ -17,6 +17,7 @@ Reference = str | Mapping[str, Any] | Callable[..., Any]
 
 # Built-in factories that need an extra. Without it, the config is refused before the run starts.
 _NEEDS = {"pipeline.models.hub.timm": "timm", "pipeline.models.hub.huggingface": "transformers"}
+_OF_A_NOTEBOOK = "Code from a notebook or a script works only when that calls quantscope.run."
 
 
 def target_of(reference: str | Mapping[str, Any]) -> str:
@@ -70,7 +71,8 @@ def locate(path: str) -> Any:
             else:
                 public = (item for item in dir(found) if not item.startswith("_"))
                 owner = ".".join(parts[:index])
-                raise InputError(f"'{owner}' has no '{part}'. {did_you_mean(part, public)}")
+                hint = _OF_A_NOTEBOOK if owner == "__main__" else did_you_mean(part, public)
+                raise InputError(f"'{owner}' has no '{part}'. {hint}")
     except InputError:
         raise
     except Exception as error:

@@ -26,11 +26,11 @@ Row = dict[str, Any]
 
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 NO_LAYER = "<no layer>"  # time that belongs to no layer is listed under this name
-LAST_BIT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
+LAST_BIT = 1e-9  # a tolerance for float error, so that 3 of 300 counts as a drop of 0.01
 RUINED_DB = 6.0  # under this SQNR, the error is over half of the signal
 
-# The advice of an objection that other samples may settle.
-ALLOWED_KL = 0.05  # in a language model that ships
+ALLOWED_KL = 0.05  # the most that a language model may have and still ship
+# The advice for an objection that more or better samples may settle.
 MORE_SAMPLES = "Score it on a few hundred held-out samples."
 WITH_LABELS = "Score it on a few hundred held-out samples, with labels."
 REAL_SAMPLES = "Score it on real samples: data=custom data.path=..."
@@ -113,7 +113,7 @@ class Measurement(BaseModel):
 
     @property
     def ranked(self) -> float | None:
-        """With the infinities that JSON lacks, so that any two can be put in order."""
+        """The value for sorting, with an identical or a nonfinite SQNR as an infinity."""
         return {"identical": math.inf, "nonfinite": -math.inf}.get(self.state or "", self.value)
 
 
@@ -222,7 +222,7 @@ class Result(BaseModel):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        """The views are a higher layer, which only a notebook needs."""
+        """For notebooks. The view is imported by name, since it is in a higher layer."""
         return str(import_module("pipeline.report.views.notebook").result_html(self))
 
     def columns_of(self, table: str) -> list[str]:

@@ -49,8 +49,8 @@ Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALU
 | device | `cpu`, `cuda`, `cuda:N`, `mps` or `auto` |
 | entry | The name of an entry of that config group, the path of a YAML file, or a mapping that merges over the group's entry |"""  # noqa: E501
 _ABOUT_ANALYSES = """\
-A kind that gives only a report is an analysis, and [a Python function](python.md) too. Each takes
-these, and `optional: true` lets it go when a stage that it names is dropped:"""
+Every kind is also [a Python function](python.md). A kind that gives only a report is an analysis.
+With `optional: true`, it is dropped when a stage that it names is dropped. All take these:"""
 
 
 def reference() -> str:

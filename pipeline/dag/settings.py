@@ -39,8 +39,8 @@ class Device(Options):
 
 class Settings(Options):
     name: Annotated[str, AfterValidator(folder_name)] = Field(
-        description="The folder under `output_root`. An experiment that sets none goes by its "
-        "file's name"
+        description="The report's folder under `output_root`. By default it is the name of the "
+        "experiment's file"
     )
     output_root: str = Field("outputs", min_length=1, description="Where reports go")
     seed: int = Field(
@@ -100,7 +100,8 @@ class Settings(Options):
         "nor `factory`",
     )
     data: dict[str, Any] = Field(
-        default_factory=dict, description="Options of [`load_data`](#load_data), likewise"
+        default_factory=dict,
+        description="Options of [`load_data`](#load_data), for a stage with neither",
     )
     task: TaskOption = "auto"
     metrics: ScoreMetrics = Field(default_factory=list)

@@ -91,8 +91,8 @@ def _run(
         raise InputError(f"{kind} needs {wanted}, and was given {found}.{hint}")
     values: dict[str, Any] = {"model": source}
     if "data" in stage_class.takes:
-        values, samples = cut_alike(values, as_data(data, source))
-        values["data"] = samples
+        named, samples = cut_alike(values, as_data(data, source))
+        values = {**named, "data": samples}
         if "holdout" in stage_class.takes and options.get("holdout") is not None:
             values["holdout"] = prepared_like(options["holdout"], samples, source)
     fields = with_entries(options) | {edge: edge for edge in values} | {"kind": kind, "save": False}

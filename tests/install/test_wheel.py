@@ -112,6 +112,17 @@ def test_the_users_modules_are_found_in_the_current_directory(quantscope):
     assert "no module 'my_net'" not in said
 
 
+def test_the_package_is_imported_by_the_projects_name(installed, folder):
+    code = "import quantscope.profiling; print(quantscope.__file__, quantscope.run)"
+    environment = os.environ | {"PYTHONPATH": str(installed)}
+
+    said = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=folder, env=environment, text=True
+    )
+
+    assert said.startswith(str(installed)) and (installed / "quantscope/py.typed").is_file()
+
+
 def test_the_report_and_cache_commands(quantscope):
     assert "No reports" in quantscope("report", "list")
     assert "usage: quantscope cache" in quantscope("cache", "--help")

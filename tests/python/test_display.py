@@ -10,6 +10,7 @@ import pytest
 import pipeline.profiling
 import pipeline.runtimes
 import quantscope
+from pipeline.report.views.notebook import _as_call
 from tests.manual.pages import ROOT
 
 STORED = ROOT / "tests/report/stored/tiny/v0001"
@@ -56,6 +57,21 @@ def test_a_large_result_shows_briefly_and_escaped():
     assert len(html) < 6000 and len(repr(result)) < 200 and "5000 rows" in html
     assert "<td>12.3</td><td>50.0%</td>" in html and html.index("worst") < html.index("c0")
     assert not re.search(r"<(script|style)|[\";]color:", html)
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        (
+            "python -m pipeline -m +experiment=tune 'a=[1, 2]'",
+            "quantscope.run('tune', '-m', 'a=[1, 2]')",
+        ),
+        ("quantscope +experiment=llm", "quantscope.run('llm')"),
+        ("quantscope report diff a b", "!quantscope report diff a b"),
+    ],
+)
+def test_the_next_step_is_code_for_a_cell(command, code):
+    assert _as_call(command) == code
 
 
 def test_a_stored_report_opens_and_shows():

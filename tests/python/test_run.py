@@ -123,5 +123,5 @@ def test_the_example_notebook_runs_in_a_kernel(tmp_path, monkeypatch):
     assert [it.text for it in outputs if it.get("name") == "stderr"] == []
     shown = [it.data.get("text/html", "") for it in outputs if "data" in it]
     (stages,) = (html for html in shown if "eval_data" in html and "<pre>" in html)
-    assert "timing" in stages and "<progress" not in "".join(shown)
+    assert stages.count("eval_data") == 1 and "<progress" not in "".join(shown)
     assert float(outputs[-1].data["text/plain"]) > 0  # a class from a cell, timed in a child

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import with_home
+from pipeline.core.measurements import STANDARD
 from pipeline.core.results import SEVERITY_RANK, Result, Row
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
-from pipeline.report.formats import Grid, cell, counted
+from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted
 from pipeline.report.store.files import read_report
 from pipeline.report.views import digest
+from pipeline.report.views.runtime_table import runtime_grids
 from pipeline.report.views.summary_table import figure_grid
 from pipeline.report.views.templating import render
 
-_ROWS, _COLUMNS = 8, 10
+_ROWS, _COLUMNS = 8, 9
 
 
 class Report:
@@ -44,20 +47,33 @@ class Report:
     def __repr__(self) -> str:
         decisions = [f"{it['decision']} {it['model']}" for it in self.candidates]
         gates = ["a gate failed"] * bool(self.failed_gates)
-        state = ", ".join([*decisions, *gates]) or self._stored.manifest.status
+        status = self._stored.manifest.status
+        state = ", ".join([*[status] * (status != "ok"), *decisions, *gates]) or status
         return f"<Report {self.path}: {state}>"
 
     def _repr_html_(self) -> str:
         report, found = self._stored, topics(self._stored)
+        step = next_step(report, found)
         fields = {
             "report": report,
-            "verdict": digest.verdict(report),
-            "candidates": candidates_of(report),
-            "next_step": next_step(report, found),
-            "figures": figure_grid(report, brief=True),
+            "digest": digest,
+            "choices": list(runtime_grids(report)),
+            "figures": None if report.manifest.choices else figure_grid(report, True, True),
             "alarms": [it for it in found if it.is_alarm],
+            "step": step,
+            "code": step and step.command and _as_call(step.command),
         }
         return render("notebook.html", fields)
+
+
+def _as_call(command: str) -> str:
+    """A command that runs an experiment, as a call of `run`. Any other is for a cell's shell."""
+    _, *words = shlex.split(command)
+    words = words[2:] if words[:2] == ["-m", "pipeline"] else words
+    for word in (it for it in words if it.startswith("+experiment=")):
+        arguments = [word.partition("=")[2], *(it for it in words if it != word)]
+        return f"quantscope.run({', '.join(map(repr, arguments))})"
+    return f"!{command}"
 
 
 def result_html(result: Result) -> str:
@@ -73,12 +89,14 @@ def result_html(result: Result) -> str:
 
 
 def _start_of(result: Result, table: str) -> Grid:
+    """Prefers the columns that name a row or hold a measurement, and then those that vary."""
     rows, every = result.tables[table], result.columns_of(table)
-    filled = (
-        c for c in every if any(isinstance(r.get(c), str | int | float) for r in rows[:_ROWS])
-    )
-    columns = list(filled)[:_COLUMNS]
-    cells = [[cell(column, row.get(column)) for column in columns] for row in rows[:_ROWS]]
+    texts = {it: [cell(it, row.get(it)) for row in rows[:_ROWS]] for it in every}
+    main = {"model", "layer", *STANDARD, *(it.name for it in result.measurements)}
+    filled = (it for it in every if set(texts[it]) - {"", NOT_MEASURED})
+    best = sorted(filled, key=lambda it: (it not in main, len(set(texts[it])) == 1))[:_COLUMNS]
+    columns = [it for it in every if it in best]
+    cells = [list(row) for row in zip(*(texts[it] for it in columns), strict=True)]
     is_cut = len(rows) > _ROWS or len(every) > len(columns)
     size = f"{counted(len(rows), 'row')} and {counted(len(every), 'column')}"
     return Grid(columns, cells, f".tables[{table!r}] has {size}." * is_cut)
