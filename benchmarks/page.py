@@ -24,7 +24,7 @@ SECONDS_AT = "name => performance.getEntriesByName(name)[0].startTime / 1000"
 
 
 def opened(browser: Browser, file: Path) -> tuple[float, ...]:
-    """Seconds until the top shows, the table works, the page has loaded and all charts are drawn.
+    """Seconds until the top shows, the table works, and the page has loaded.
 
     The last figure is the time that a sort takes.
     """
@@ -33,19 +33,17 @@ def opened(browser: Browser, file: Path) -> tuple[float, ...]:
         start = time.perf_counter()
         page.goto(file.as_uri())
         loaded = time.perf_counter() - start
-        page.wait_for_selector("body[data-charts]")
-        drawn = time.perf_counter() - start
         page.evaluate("async () => { table.scrollIntoView(); await nextFrame(); }")
         sorting = page.evaluate(
             "async () => { const start = performance.now(); sortBy(headings[3]); await nextFrame();"
             " return (performance.now() - start) / 1000; }"
         )
         paint, table = (page.evaluate(SECONDS_AT, at) for at in ("first-contentful-paint", "table"))
-        return paint, table, loaded, drawn, sorting
+        return paint, table, loaded, sorting
 
 
 def measure(browser: Browser, report: Report, root: Path) -> None:
-    print("layers   MB  writing  first paint  table  loaded  all charts  a sort (seconds)")
+    print("layers   MB  writing  first paint  table  loaded  a sort (seconds)")
     figures = []
     for depth in DEPTHS:
         deep = deepened(report, depth, root / str(depth))
@@ -53,10 +51,10 @@ def measure(browser: Browser, report: Report, root: Path) -> None:
         write_pages(deep)
         writing, file = time.perf_counter() - start, deep.folder / "index.html"
         runs = [opened(browser, file) for _ in range(REPEATS)]
-        paint, table, loaded, drawn, sorting = map(statistics.median, zip(*runs, strict=True))
+        paint, table, loaded, sorting = map(statistics.median, zip(*runs, strict=True))
         print(
             f"{depth:6} {file.stat().st_size / 1e6:4.1f} {writing:8.1f} {paint:12.2f} "
-            f"{table:6.2f} {loaded:7.2f} {drawn:11.2f} {sorting:7.2f}"
+            f"{table:6.2f} {loaded:7.2f} {sorting:7.2f}"
         )
         figures.append((writing, loaded))
     (writing, loaded), (deep_writing, deep_loaded) = figures

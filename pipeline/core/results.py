@@ -26,6 +26,7 @@ Row = dict[str, Any]
 
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 NO_LAYER = "<no layer>"  # time that belongs to no layer is listed under this name
+LAYER_GRAPH = "layer_graph"  # the table of edges from which the report draws the model
 LAST_BIT = 1e-9  # a tolerance for float error, so that 3 of 300 counts as a drop of 0.01
 RUINED_DB = 6.0  # under this SQNR, the error is over half of the signal
 

@@ -15,11 +15,16 @@ from pydantic import (
 from pipeline.analysis.options import AnalysisOptions
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
-from pipeline.core.results import Finding, Result
+from pipeline.core.results import LAYER_GRAPH, Finding, Result
 from pipeline.stages.base import Context, Outcome, Product, Stage
 
 if TYPE_CHECKING:
     from pipeline.analysis.passes import Passes
+
+# The page colours the model's graph by these analyses, so their stages store its edges.
+_COLOUR_THE_GRAPH = (
+    *("featuremap_similarity", "sensitivity", "profile_ops", "deploy_device", "kernels"),
+)
 
 
 class Analysis(Stage, AnalysisOptions):
@@ -77,6 +82,10 @@ class Analysis(Stage, AnalysisOptions):
             raise InputError(
                 f"{self.function_path()} must return a quantscope.Result, not a {found}"
             )
+        if self.kind in _COLOUR_THE_GRAPH:
+            from pipeline.analysis.layer_edges import layer_edges
+
+            result.tables[LAYER_GRAPH] = layer_edges(models, data)
         return Outcome(_under_stage_ids(result) if len(models) > len(set(self.models)) else result)
 
 

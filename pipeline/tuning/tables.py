@@ -77,7 +77,13 @@ def frontier_rows(
         yield {
             **_names(trials, trial),
             **quality.figures,
-            **{key: trial.timing.get(key) for key in SPEEDS},
+            **{
+                f"{it.name}_{end}": getattr(it, end)
+                for it in quality.measurements
+                for end in ("low", "high")
+                if it.low is not None and not it.part and it.value == quality.figures.get(it.name)
+            },
+            **{key: trial.timing.get(key) for key in (*SPEEDS, "noise")},
             **{key: trial.facts[key] for key in SIZES},
             "on_frontier": own is not None and not any(beats),
             "chosen": trial is chosen,

@@ -76,10 +76,8 @@ def test_a_line_is_drawn_to_scale_and_needs_no_script_or_network(add, tmp_path):
     text = page(tmp_path)
 
     # 150 × 36 with a margin of 4: the lowest is at 32, and the highest at 4.
-    assert (
-        'SQNR: 20.0 dB, 40.0 dB, 30.0 dB">\n<polyline points="4.0,32.0 75.0,4.0 146.0,18.0 "'
-        in text
-    )
+    path = '<path class="joined" d="M4.0 32.0L75.0 4.0M75.0 4.0L146.0 18.0"'
+    assert f'SQNR: 20.0 dB, 40.0 dB, 30.0 dB">\n{path}' in text
     assert "<script" not in text and "http" not in text
 
 
@@ -112,6 +110,18 @@ def test_a_noisy_speed_up_has_a_star_and_is_never_called_worse(add, tmp_path, ca
     assert rows(tmp_path)["v0002"][5] == "0.50×*"
     main(["list", str(tmp_path)])
     assert re.search(r"2\.00× .*0\.50×\* .*\* a noisy timing", capsys.readouterr().out, re.DOTALL)
+
+
+def test_a_trend_has_intervals_and_no_line_to_a_noisy_timing(add, tmp_path):
+    for ms, noise in ((2.0, None), (2.0, None), (4.0, "a busy core"), (2.0, None)):
+        add(timing=timings(ms, noise=noise))
+
+    trend = page(tmp_path).partition('aria-label="speed-up')[2].partition("</svg>")[0]
+
+    # 28 units stand for 60% of 2.10, around 1.525. So 2.0 is at 7.4, 1.9 at 9.7 and 2.1 at 5.2.
+    assert 'class="joined" d="M4.0 7.4L51.3 7.4"' in trend
+    assert 'class="intervals" d="M4.0 9.7V5.2M' in trend
+    assert trend.count('class="noisy"') == 1
 
 
 def test_a_sweeps_jobs_follow_those_with_the_same_overrides(tmp_path):

@@ -122,7 +122,8 @@ def test_the_index_draws_their_trends(root):
     write_index(root)
 
     page = (root / "index.html").read_text(encoding="utf-8")
-    assert 'aria-label="peak: 4.5 V, 6 V"' in page and 'aria-label="mean_error: 1, 2"' in page
+    assert 'aria-label="peak: 4.5 V, 6 V"' in page
+    assert re.search(r'aria-label="mean_error: 1 \([^)]* to [^)]*\), 2 \([^)]*\)"', page)
 
 
 @pytest.mark.parametrize(("objections", "expected"), [([], "check"), (["reject"], "reject")])

@@ -174,8 +174,8 @@ def test_the_frontier_is_drawn_in_the_score_with_its_goal():
         in_memory({"onnx": Result(kind="tune", tables=tables, measurements=own)})
     )
 
-    assert chart.data[0]["y"] == [0.08] and "Down" in chart.caption
-    levels = [it["y0"] for it in chart.layout["shapes"] if it.get("xref") == "paper"]
+    assert chart.marks[-1].y == [0.08] and "Down" in chart.caption
+    levels = [it.y[0] for it in chart.marks if it.shape == "line" and it.x[0] != it.x[1]]
     assert levels == pytest.approx([0.05, 0.06])
 
 

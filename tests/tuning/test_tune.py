@@ -215,7 +215,8 @@ def test_a_goal_in_the_score_needs_labels_only_where_it_is_checked(module, maske
     real = torch.as_tensor(run_onnx(result.model.proto, held_out)).argmax(1)
     lost = float((real != module(held_out).argmax(1)).float().mean())
     assert row(result, "goals")["reached"] == pytest.approx(lost, abs=1e-6) and lost <= 0.02
-    assert row(result, "frontier", trial="start")["accuracy"] < 0.9
+    start = row(result, "frontier", trial="start")
+    assert start["accuracy_low"] < start["accuracy"] < min(start["accuracy_high"], 0.9)
     assert result.summary["samples"] == {"calibration": 200, "search": 200, "holdout": 200}
 
 

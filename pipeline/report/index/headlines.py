@@ -1,4 +1,4 @@
-"""Each stored version in a few figures, for the index and for `list`."""
+"""Sums up each stored version in a few figures, for the index page and `report list`."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from pipeline.report.store import files as store
 from pipeline.report.store.manifest import Manifest
 
 MEMO_FILE = ".index.json"
-# Of the standard measurements, those that the index shows. It shows all of a task's or a user's.
+# The standard measurements that the index shows. It also shows every task metric and user metric.
 SHOWN = ("accuracy", "agreement", "sqnr_db", "speedup", "file_bytes", "size_bytes", "partitions")
-_MEMO_LAYOUT = 5  # raise it whenever a headline is worked out differently
-# Their tables of layers are most of a report's size, and they have none of those figures.
+_MEMO_LAYOUT = 5  # raise this when headlines are computed differently, to discard old memos
+# These stages' tables are most of a report's size, and hold no figure that the index shows.
 _NOT_READ = (
     *("featuremap_similarity", "featuremap_stats", "check_quantizers", "compare_weights"),
     *("sensitivity", "profile_ops"),
@@ -30,8 +30,8 @@ _NOT_READ = (
 class Headline(BaseModel):
     """A run, a job or a sweep, with the figures of its model to ship."""
 
-    status: str  # a run's, or `unreadable`
-    verdict: str = ""  # without the figures, which have columns of their own
+    status: str  # the run's status, or `unreadable`
+    verdict: str = ""  # without figures, since the index has columns for them
     started: str = ""
     overrides: list[str] = Field(default_factory=list)
     commit: str | None = None
@@ -55,7 +55,7 @@ class Headline(BaseModel):
 
     @property
     def shown(self) -> dict[str, tuple[Measurement, Figures]]:
-        """By name, each with its group."""
+        """The measurements to show, by name, each with the group that it belongs to."""
         own = [(it, group) for group in self.figures for it in group.main]
         return {
             it.name: (it, group)
@@ -87,7 +87,7 @@ def stamps_under(root: Path) -> dict[str, str]:
 def read_headlines(
     root: Path, stamps: dict[str, str], afresh: bool = False, remember: bool = False
 ) -> dict[str, Headline]:
-    """Those of runs that are over are kept in a memo, so that their results are read only once."""
+    """The headlines of finished runs are kept in a memo file, so each report is read only once."""
     known, memo = {}, _Memo()
     with suppress(OSError, ValueError):
         stored = _Memo.model_validate_json((root / MEMO_FILE).read_bytes())
@@ -97,12 +97,12 @@ def read_headlines(
         own = found[name] = (
             known[name][1] if known.get(name, [None])[0] == stamp else _read(root / name)
         )
-        # A process dies, and a cluster's job starts or ends, without a change to the stamp.
+        # The stamp does not change when a process dies, or a cluster's job starts or ends.
         statuses = {it.status for it in (own, *own.jobs.values())}
         if statuses <= {"ok", "failed"} or (own.status == "interrupted" and not own.jobs):
             memo.versions[name] = stamp, own
     if remember:
-        with suppress(OSError, ValueError):  # it only saves time
+        with suppress(OSError, ValueError):  # the memo only saves time
             atomic.write_text(root / MEMO_FILE, memo.model_dump_json())
     return found
 
@@ -112,7 +112,7 @@ def _read(folder: Path) -> Headline:
         with store.damage_refused(folder):
             return _headline(store.read_report(folder, without=_NOT_READ))
     except (InputError, OSError) as error:
-        # An index may be passed on, and needs no more of a path than the version.
+        # The index may be shared, so the message must not reveal the path of the output root.
         return Headline(
             status="unreadable", verdict=str(error).replace(f"{folder.parents[1]}/", "")
         )
@@ -157,6 +157,6 @@ def _headline(report: store.Report) -> Headline:
 
 
 def _progress(manifest: Manifest) -> str:
-    """For a run that has not come to a verdict."""
+    """What to show in place of the verdict, for a run that has none yet."""
     stage = next(iter(manifest.stages_left), None)
     return manifest.reason or (f"At the stage {stage}." if stage else "")

@@ -1,4 +1,4 @@
-"""The index, for the terminal."""
+"""Prints the list of stored versions for `report list`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def print_versions(root: Path) -> None:
         }
     figures = figure_names(runs.values())
     if all("accuracy" in run.shown or "agreement" not in run.shown for run in runs.values()):
-        figures.pop("agreement", None)  # to fit a line
+        figures.pop("agreement", None)  # so that a row fits the terminal's width
     rows = [
         [name, run.started[:16].replace("T", " "), run.state, run.model or NOT_MEASURED]
         + [text_of(figure, run) for figure in figures]

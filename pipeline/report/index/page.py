@@ -31,7 +31,7 @@ class Cell:
     change: str = ""
     word: str = ""  # better or worse, where the change is beyond the tolerance
     hint: str = ""
-    interval: str = ""  # of the figure that the run leads with
+    interval: str = ""  # only the run's first figure has one
 
 
 @dataclass
@@ -50,15 +50,15 @@ class Entry:
 class Experiment:
     name: str
     entries: list[Entry]  # newest first
-    figures: dict[str, str]  # the heading of each that any version has
+    figures: dict[str, str]  # the heading of each figure that any version has
     latest: Entry | None  # the newest complete run with figures
     lines: dict[str, trends.Line | None]
 
 
 def write_index(root: Path, afresh: bool = False) -> None:
-    """`afresh` reads every report again, where otherwise only those that changed are.
+    """Writes index.html. It reads only the reports that changed, or all of them with `afresh`.
 
-    It takes no lock, for a killed run to hold or a network file system to lack.
+    It takes no lock, since a killed run could leave one behind and network drives may have none.
     """
     atomic.remove_partial_files(root, _STALE_SECONDS)
     stamps = stamps_under(root)
@@ -77,7 +77,7 @@ def write_index(root: Path, afresh: bool = False) -> None:
             "printable": printable,
         }
         atomic.write_text(root / "index.html", render("index.html", fields))
-        # A run that ended meanwhile may have written its index first, which this one replaced.
+        # If another run ended meanwhile, this may have overwritten its newer index, so repeat.
         before, stamps = stamps, stamps_under(root)
         if before == stamps:
             break
@@ -106,7 +106,7 @@ def _experiment(name: str, versions: list[Version]) -> Experiment:
         )
 
     entries: list[Entry] = []
-    jobs_so_far: dict[str, list[Version]] = {}  # a job follows those with the same overrides
+    jobs_so_far: dict[str, list[Version]] = {}  # earlier jobs, by their overrides
     for position, (version, run) in enumerate(versions):
         folder = f"{quote(name, errors='surrogateescape')}/{version}"
         entries.append(entry(version, folder, run, run.overrides, versions[:position]))

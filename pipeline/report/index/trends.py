@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from pipeline.report.decisions.figures import in_leading_order
 from pipeline.report.diff import rules
@@ -15,7 +16,7 @@ from pipeline.report.index.headlines import SHOWN, Headline
 _NAMES = {"sqnr_db": "output SQNR", "file_bytes": "on disk"}
 _LOOK_BACK = 40  # versions
 _WIDTH, _HEIGHT, _MARGIN = 150, 36, 4
-# By unit, the least that a line's height stands for, so that noise does not look like a cliff.
+# The smallest range that a trend's height covers, by unit, so that noise does not look steep.
 _LEAST_SPAN = {"fraction": 0.02, "dB": 4.0, "count": 2.0}
 _LEAST_RELATIVE_SPAN = {"×": 0.6, "ms": 0.6, "bytes": 0.1}
 
@@ -23,18 +24,33 @@ Version = tuple[str, Headline]
 
 
 @dataclass(frozen=True)
-class Line:
-    """The versions that can be held against the newest, oldest first, as points of an SVG."""
+class Point:
+    """One version's figure, in the coordinates of the trend's SVG."""
 
-    versions: list[str]
-    values: list[str]
-    points: list[tuple[float, float]]
+    version: str
+    text: str
+    x: float
+    y: float
+    interval: tuple[float, float] | None  # the heights of the ends of its 95% interval
+    is_noisy: bool
+
+
+@dataclass(frozen=True)
+class Line:
+    """The versions that can be compared with the newest, oldest first."""
+
+    points: list[Point]
     width: int = _WIDTH
     height: int = _HEIGHT
 
+    @property
+    def segments(self) -> list[tuple[Point, Point]]:
+        """A noisy timing cannot be compared with another, so no line leads to it."""
+        return [(a, b) for a, b in pairwise(self.points) if not (a.is_noisy or b.is_noisy)]
+
 
 def figure_names(headlines: Iterable[Headline]) -> dict[str, str]:
-    """The heading of each figure that any of them has. The newest one's score leads."""
+    """The heading of each figure that any run has. The newest run's task score comes first."""
     found = [it for own in [*headlines][::-1] for it, _ in reversed(own.shown.values())]
     others = dict.fromkeys(it.name for it in found if it.about != "quality")
     names = [*in_leading_order(it for it in found if it.about == "quality")]
@@ -43,7 +59,7 @@ def figure_names(headlines: Iterable[Headline]) -> dict[str, str]:
 
 
 def text_of(name: str, headline: Headline) -> str:
-    """With a star on a noisy timing."""
+    """The figure as text, with a star if it is a noisy timing."""
     if name not in headline.shown:
         return NOT_MEASURED
     it, _ = headline.shown[name]
@@ -51,7 +67,7 @@ def text_of(name: str, headline: Headline) -> str:
 
 
 def step(name: str, headline: Headline, earlier: Sequence[Version]) -> tuple[Move, str] | None:
-    """From the latest of the earlier versions that can be compared, judged as `diff` would."""
+    """The change since the latest comparable version, judged as `diff` does, and that version."""
     for version, old in reversed(earlier[-_LOOK_BACK:]):
         if _are_comparable(name, old, headline):
             moves = rules.moves(old.shown[name][1], headline.shown[name][1], rules.Circumstances())
@@ -61,27 +77,33 @@ def step(name: str, headline: Headline, earlier: Sequence[Version]) -> tuple[Mov
 
 
 def line(name: str, versions: Sequence[Version]) -> Line | None:
-    """It ends at the last of the versions."""
+    """The trend that ends at the last of the versions, if an earlier one can be compared."""
     newest, latest = versions[-1]
-    own = (
-        (version, it) for version, it in versions[-_LOOK_BACK:] if _are_comparable(name, it, latest)
-    )
-    values = {
-        version: value for version, it in own if (value := it.shown[name][0].value) is not None
+    found = {
+        version: figure
+        for version, it in versions[-_LOOK_BACK:]
+        if _are_comparable(name, it, latest) and (figure := it.shown[name][0]).value is not None
     }
-    if len(values) < 2 or newest not in values:
+    if len(found) < 2 or newest not in found:
         return None
-    low, high, unit = min(values.values()), max(values.values()), latest.shown[name][0].unit
+    every = [end for it in found.values() for end in (it.value, it.low, it.high) if end is not None]
+    low, high, unit = min(every), max(every), found[newest].unit
     least = _LEAST_SPAN.get(unit) or _LEAST_RELATIVE_SPAN.get(unit, 0.02) * abs(high)
     span = max(high - low, least) or 1
-    points = [
-        (
-            round(_MARGIN + (_WIDTH - 2 * _MARGIN) * number / (len(values) - 1), 1),
-            round(_HEIGHT / 2 - (_HEIGHT - 2 * _MARGIN) * (value - (low + high) / 2) / span, 1),
-        )
-        for number, value in enumerate(values.values())
-    ]
-    return Line(list(values), [figure_text(it, unit) for it in values.values()], points)
+
+    def height(value: float) -> float:
+        return round(_HEIGHT / 2 - (_HEIGHT - 2 * _MARGIN) * (value - (low + high) / 2) / span, 1)
+
+    points = []
+    for number, (version, it) in enumerate(found.items()):
+        x = round(_MARGIN + (_WIDTH - 2 * _MARGIN) * number / (len(found) - 1), 1)
+        text, interval = figure_text(it.value, unit), None
+        if it.low is not None and it.high is not None:
+            text += f" ({figure_text(it.low, unit)} to {figure_text(it.high, unit)})"
+            interval = height(it.low), height(it.high)
+        text += ", noisy" * bool(it.noise)
+        points.append(Point(version, text, x, height(it.value or 0), interval, bool(it.noise)))
+    return Line(points)
 
 
 def _are_comparable(name: str, old: Headline, new: Headline) -> bool:

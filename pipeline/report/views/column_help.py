@@ -23,8 +23,15 @@ _HEADINGS: dict[str, str] = {
 
 def column_meanings(kind: str, columns: Iterable[str]) -> dict[str, str]:
     """The meanings of a table's columns. Columns that a user's analysis added are left out."""
-    found = ((name, IN_ONE_KIND.get((kind, name)) or COLUMN_HELP.get(name)) for name in columns)
+    found = ((name, IN_ONE_KIND.get((kind, name)) or _meaning(name)) for name in columns)
     return {name: meaning for name, meaning in found if meaning}
+
+
+def _meaning(column: str) -> str | None:
+    """Any known figure may have an interval, in the columns NAME_low and NAME_high."""
+    figure, _, end = column.rpartition("_")
+    is_interval = figure in COLUMN_HELP and end in ("low", "high")
+    return COLUMN_HELP.get(column) or (COLUMN_HELP[f"accuracy_{end}"] if is_interval else None)
 
 
 def meaning_of(name: str) -> str:

@@ -116,9 +116,11 @@ columns:
   index: The sample's position in the whole data source
   input_bytes: Size of the input tensors
   input_shapes: The input shapes that the analysis used
+  inputs: The rows whose outputs this layer reads, counted from 0
   integer: Whether the kernel computes on integers
   integer_share: &integer Share of the time spent in kernels that compute on quantized values
   iqr_ms: Interquartile range of the call times
+  is_reshape: Whether the layer only rearranges or casts values
   isolated: Whether the model was measured in a separate process
   keeps_output: Whether the fused output matches the unfused one, to at least 60 dB
   kept_detections: The reference's detections that this model has too

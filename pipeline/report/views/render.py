@@ -18,7 +18,7 @@ from pipeline.report.store.migration import migrate_result
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
 from pipeline.report.views.continuations import continuations
-from pipeline.report.views.page.content import CHART_LIBRARY, chart_library, page_text
+from pipeline.report.views.page.content import page_text
 from pipeline.report.views.runtime_table import runtime_grids
 from pipeline.report.views.summary_table import SWEEP, figure_grid, sweep_table
 from pipeline.report.views.templating import render
@@ -46,8 +46,6 @@ def write_pages(report: store.Report) -> None:
         store.write_json(report.folder / f"{SWEEP}.json", table)
         write_tables(report.folder, table)
     page, comment = _texts(report)
-    if report.is_job and f'src="../{CHART_LIBRARY}"' in page:
-        atomic.write_text(report.folder.parent / CHART_LIBRARY, chart_library())
     atomic.write_text(report.folder / "index.html", page)
     atomic.write_text(report.folder / "report.md", comment)
 

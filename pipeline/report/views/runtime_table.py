@@ -1,4 +1,4 @@
-"""The table and the chart that a sweep over runtimes ends with."""
+"""The table that a sweep over runtimes ends with."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from pipeline.report.decisions.figures import figures_of, scores
 from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted, figure_text, label
 from pipeline.report.store.manifest import Choice
 from pipeline.report.store.report import Report
-from pipeline.report.views.page.charts import COLOURS, GREY, Chart, as_text, height_for, rows_axis
 
 
 def runtime_grids(sweep: Report) -> Iterator[tuple[Choice, Grid]]:
@@ -51,39 +50,3 @@ def _note(run: Report) -> str:
         conditions = conditions_text(own.conditions | {"runtime": None})
         notes.append(f"Time: all in turns in one process on {host} ({conditions}).")
     return " ".join([*notes, "vs own: the speed-up over the float model on the same runtime."])
-
-
-def runtime_charts(sweep: Report) -> Iterator[Chart]:
-    """Quality, size and speed in panels that share their rows."""
-    for number, choice in enumerate(sweep.manifest.choices):
-        if not (rows := [it for it in contenders(sweep, number) if it["median_ms"]]):
-            continue
-        rows = [it | {"common_speedup": 1.0} if it["is_baseline"] else it for it in rows]
-        quality = leading_scores(sweep.comparisons[number])[:1]
-        panels = [(it.name, label(it.name), it.unit) for it in quality]
-        panels += [("file_bytes", "size on disk", "bytes")]
-        panels += [("common_speedup", "speed against the baseline", "×")]
-        picked = {(it.job, it.model) for it in choice.ship}
-        colours = [COLOURS[2] if (it["job"], it["model"]) in picked else GREY for it in rows]
-        names = [f"{it['model']} on {it['runtime']}" for it in rows]
-        data, layout = [], {"yaxis": rows_axis(names), "showlegend": False}
-        for at, (name, title, unit) in enumerate(panels, 1):
-            values, axis = [it.get(name) for it in rows], str(at) * (at > 1)
-            texts = [figure_text(it, unit) for it in values]
-            bar: Row = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(rows)))}
-            bar |= {"text": texts, "insidetextanchor": "start", "textangle": 0, "hoverinfo": "none"}
-            data.append(bar | {"xaxis": f"x{axis}", "marker": {"color": colours}})
-            layout[f"xaxis{axis}"] = {
-                "title": {"text": as_text(title)},
-                "domain": [(at - 1) / len(panels), at / len(panels) - 0.02],
-                "showticklabels": False,
-                "showgrid": False,
-            }
-        low, high = (
-            [abs((it[end] or 0) - it["common_speedup"]) if it[end] else 0 for it in rows]
-            for end in ("common_speedup_low", "common_speedup_high")
-        )
-        data[-1]["error_x"] = {"arrayminus": low, "array": high, "color": COLOURS[3]}
-        caption = "Green is what to ship. A whisker is the speed-up's 95% interval."
-        height = height_for(len(rows), 30)
-        yield Chart("runtimes", choice.where, "Runtimes", caption, height, data, layout, True)

@@ -67,8 +67,8 @@ def visit(browser):
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("request", requested)
         page.goto(file.as_uri() + address)
-        if page.locator("#chart-specs").count():
-            page.wait_for_selector("body[data-charts=drawn][data-address=shown]")
+        if page.locator("script").count():
+            page.wait_for_selector("body[data-address=shown]")
         return page
 
     yield visit

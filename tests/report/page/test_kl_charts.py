@@ -2,8 +2,6 @@
 
 from types import SimpleNamespace
 
-import pytest
-
 from pipeline.core.results import Measurement, Result
 from pipeline.report.views.page.kl_charts import map_charts, size_charts
 
@@ -31,10 +29,17 @@ def report(**results):
 def test_the_map_has_blocks_by_projection_and_the_head_beside_them():
     (chart,) = map_charts(report(small=MADE))
 
-    blocks, dots, head, _ = chart.data
-    assert chart.layout["yaxis"]["ticktext"] == ["attn.q", "mlp.up"]
-    assert (blocks["z"], head["z"]) == ([[-2, -1], [-3, None]], [[-2]])
-    assert (dots["x"], dots["y"]) == ([0], [1])
+    (panel,) = chart.panels
+    assert [name for name, _ in panel.rows] == ["attn.q", "mlp.up", "lm_head"]
+    cells = [(it.x, it.style.name) for it in panel.marks if it.shape == "bar"]
+    assert cells == [
+        ((-0.5, 0.5), "≥ 0.01"),
+        ((-0.5, 0.5), "≥ 0.001"),
+        ((0.5, 1.5), "≥ 0.1"),
+        ((-0.5, 1.5), "≥ 0.01"),
+    ]
+    dots = [it.tip.partition(",")[0] for it in panel.marks if it.shape == "point"]
+    assert dots == ["net.0.mlp.up", "lm_head"]
 
 
 def test_the_map_prefers_the_ranking_and_keeps_the_running_order():
@@ -46,7 +51,8 @@ def test_the_map_prefers_the_ranking_and_keeps_the_running_order():
 
     (chart,) = map_charts(report(small=MADE, blame=blame))
 
-    assert (chart.stage, chart.data[0]["z"]) == ("blame", [[-2], [0]])
+    assert chart.stage == "blame"
+    assert [it.style.name for it in chart.marks if it.shape == "bar"] == ["≥ 0.01", "≥ 1"]
 
 
 def test_measured_models_stand_beside_the_estimated_curve():
@@ -60,8 +66,7 @@ def test_measured_models_stand_beside_the_estimated_curve():
 
     (chart,) = size_charts(report(small=MADE, scores=scores))
 
-    curve, points = chart.data
-    assert (curve["name"], curve["x"], curve["y"]) == ("estimate", [70, 90], [0.08, 0.04])
-    assert (points["x"], points["y"]) == ([90], [0.05])
-    bars = points["error_y"]
-    assert bars["arrayminus"] + bars["array"] == pytest.approx([0.01, 0.02])
+    curve, _, _, interval, point = chart.marks
+    assert (curve.style.name, curve.x, curve.y) == ("estimate", [70, 90], [0.08, 0.04])
+    assert (point.x, point.y, interval.y) == ([90], [0.05], [0.04, 0.07])
+    assert chart.panels[0].y.is_log

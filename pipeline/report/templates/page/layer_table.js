@@ -56,7 +56,6 @@ function toggle(row) {
   const details = opened.get(row);
   row.querySelector("button").setAttribute("aria-expanded", !details);
   if (details) {
-    details.querySelectorAll(".js-plotly-plot").forEach(plot => Plotly.purge(plot));
     details.remove();
     opened.delete(row);
     return;

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pipeline.core.results import Result, Row
@@ -13,16 +11,15 @@ from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
 from pipeline.report.store.versions import has_index, versions
 from pipeline.report.views.page import kl_charts, layer_charts, model_charts, stage_graph
-from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layer_details import packed_details
 from pipeline.report.views.page.layer_table import column_groups, row_flags
 from pipeline.report.views.page.layers import Layer, joined_layers
+from pipeline.report.views.page.model_graph import model_graph
+from pipeline.report.views.page.runtime_charts import runtime_charts
 from pipeline.report.views.page.tiles import tiles
-from pipeline.report.views.runtime_table import runtime_charts
 from pipeline.report.views.summary_table import SWEEP, sweep_table
 from pipeline.report.views.templating import render
 
-CHART_LIBRARY = "plotly.min.js"
 _PAGE_BYTES = 14_000_000
 _DETAILS_START = '<script type="text/plain" id="layer-details">'
 _STAGE_CELLS = 40_000  # in all the stages' raw tables together. More would slow the page down
@@ -39,12 +36,8 @@ class JobBar:
 
 
 def page_text(report: Report, shared: dict[str, Any]) -> str:
-    """A sweep's jobs link to one copy of the chart library. Any other page holds its own."""
     layers = joined_layers(report)
     fields = shared | _fields(report, layers)
-    if layers or fields["charts"]:
-        own = {"library": chart_library()}
-        fields |= {"library_url": f"../{CHART_LIBRARY}"} if report.is_job else own
     text = render("report.html", fields)
     if not layers:
         return text
@@ -80,7 +73,7 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "rows_at_once": _ROWS_AT_ONCE,
         "most_evidence": _MOST_EVIDENCE,
         "charts": charts,
-        "chart_specs": packed([{"data": chart.data, "layout": chart.layout} for chart in charts]),
+        "model_graph": model_graph(report, layers, model),
         "job_bars": [] if report.manifest.choices else _job_bars(report),
         "graph": stage_graph.stage_graph(report.manifest),
         "box": {"width": stage_graph.WIDTH, "height": stage_graph.HEIGHT},
@@ -104,12 +97,6 @@ def _links(report: Report) -> list[tuple[str, str]]:
         earlier = [it for it in known[: known.index(version)] if (it / "index.html").is_file()]
         links += ((f"Previous: {it.name}", f"../{it.name}/index.html") for it in earlier[-1:])
     return links
-
-
-def chart_library() -> str:
-    spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
-    assert spec is not None and spec.origin is not None
-    return (Path(spec.origin).parent / "package_data" / CHART_LIBRARY).read_text(encoding="utf-8")
 
 
 def _shown_columns(result: Result, table: str) -> list[str]:

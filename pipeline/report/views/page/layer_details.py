@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import base64
+import gzip
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +14,6 @@ from pipeline.core.results import Row
 from pipeline.report.formats import NOT_MEASURED, cell
 from pipeline.report.views.column_help import column_meanings
 from pipeline.report.views.page import layers as join
-from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layers import Layer, Source
 from pipeline.report.views.templating import split_at_code
 
@@ -67,10 +69,16 @@ def packed_details(layers: Sequence[Layer], most_bytes: int) -> str:
     }
     for level in _LEVELS:
         rows = [own | _plots(layer, level) for own, layer in zip(words, layers, strict=True)]
-        text = packed({"layers": rows, "meanings": meanings, "note": level.note})
+        text = _packed({"layers": rows, "meanings": meanings, "note": level.note})
         if len(text) <= most_bytes:
             break
     return text
+
+
+def _packed(content: Any) -> str:
+    """For `unpacked` in page.js. It is compressed, since layers' names fill most of it."""
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
 def _words(layer: Layer) -> dict[str, Any]:

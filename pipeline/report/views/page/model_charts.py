@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import quantiles
 from typing import Any
 
 from pipeline.core.limits import Limit
@@ -14,18 +15,21 @@ from pipeline.report.store.report import Report
 from pipeline.report.views.page.charts import (
     COLOURS,
     GREY,
+    Axis,
     Chart,
-    Spec,
-    as_text,
-    height_for,
-    line_style,
-    rows_axis,
-    titled,
+    Mark,
+    Panel,
+    Rows,
+    Style,
+    series_style,
 )
 
 _CONDITIONS = ("runtime", "batch_size", "threads")
 _MOST_POINTS = 200
 _LOG_AXIS_RATIO = 30
+_FLOAT, _GOAL = Style("float model", GREY, dash="6 3"), Style("goal", COLOURS[2], dash="2 3")
+_ON_FRONTIER, _BEATEN = Style("on the frontier"), Style("beaten on both counts", GREY, "cross")
+_CHOSEN = Style("chosen", COLOURS[3], "ring")
 
 
 def latency_charts(report: Report) -> Iterator[Chart]:
@@ -39,21 +43,20 @@ def latency_charts(report: Report) -> Iterator[Chart]:
         timings = {case: row for case, row in timings.items() if case in samples}
         if not timings:
             continue
-        data = [_box(at, row, samples[case]) for at, (case, row) in enumerate(timings.items())]
-        everything = [ms for own in samples.values() for ms in own]
-        is_log = max(everything) > _LOG_AXIS_RATIO * min(everything) > 0
-        scale = {"type": "log"} if is_log else {"rangemode": "tozero"}
+        rows, marks, labels = Rows(20), [], []
+        for at, (case, row) in enumerate(timings.items()):
+            marks += _box(rows.band(at), row, samples[case])
+            median = figure_text(row["median_ms"], "ms")
+            labels.append((_label(row, list(timings.values())), median))
+        times = [ms for own in samples.values() for ms in own]
+        is_log = max(times) > _LOG_AXIS_RATIO * min(times) > 0
         unit = "decode step" if "contexts" in result.tables else "batch"
-        layout = {
-            "xaxis": titled(f"ms for one {unit}" + ", log scale" * is_log, **scale),
-            "yaxis": rows_axis([_label(row, list(timings.values())) for row in timings.values()]),
-            "showlegend": False,
-        }
-        caption = "Each dot is a call. A box holds the middle half, with a line at the median."
+        axis = Axis.spanning(f"ms for one {unit}", times if is_log else [0, *times], is_log)
+        caption = "Each dot is one timed call. A box holds the middle half of the calls, and has "
+        caption += "a line at the median, which is also written on the right."
         if max(map(len, samples.values())) > _MOST_POINTS:
-            caption += f" Longer series are thinned evenly to {_MOST_POINTS} calls."
-        height = height_for(len(data), 46)
-        yield Chart("latency", stage_id, "Latency", caption, height, data, layout)
+            caption += f" Longer series are thinned evenly to {_MOST_POINTS} dots."
+        yield Chart("latency", stage_id, "Latency", caption, [rows.panel(axis, labels, marks)])
 
 
 def _by_context(stage_id: str, rows: list[Row]) -> Iterator[Chart]:
@@ -61,18 +64,23 @@ def _by_context(stage_id: str, rows: list[Row]) -> Iterator[Chart]:
     for row in rows:
         cases[_case(row)].append(row)
     for phase in ("decode", "prefill") if len(rows) > len(cases) else ():
-        data = [
-            {"name": as_text(_label(own[0], rows)), "x": [it["context_length"] for it in own]}
-            | {"y": [it[f"{phase}_tokens_per_s"] for it in own], **line_style(at)}
-            for at, own in enumerate(cases.values())
-        ]
-        layout = {
-            "xaxis": titled("context length", type="log", tickvals=data[0]["x"]),
-            "yaxis": titled("tokens a second", rangemode="tozero"),
-            "showlegend": True,
-        }
-        caption = "Writing one token." if phase == "decode" else "Reading a whole prompt."
-        yield Chart(phase, stage_id, f"{phase.capitalize()} speed", caption, 280, data, layout)
+        marks, column = [], f"{phase}_tokens_per_s"
+        for at, own in enumerate(cases.values()):
+            style = series_style(at, _label(own[0], rows))
+            points = [(it["context_length"], it[column]) for it in own if it[column] is not None]
+            if points:
+                marks.append(Mark("line", [x for x, _ in points], [y for _, y in points], style))
+            for x, y in points:
+                tip = f"{style.name}: {cell(column, y)} tokens a second at a context of {x:,}"
+                marks.append(Mark("point", [x], [y], style, tip))
+        if not marks:
+            continue
+        across = Axis.spanning("context length", (x for it in marks for x in it.x), is_log=True)
+        up = Axis.spanning("tokens a second", [0, *(y for it in marks for y in it.y)])
+        caption = "How fast the model "
+        caption += "generates one token after another." if phase == "decode" else "reads a prompt."
+        title = f"{phase.capitalize()} speed"
+        yield Chart(phase, stage_id, title, caption, [Panel(across, up, marks, 200)])
 
 
 def _case(row: Row) -> tuple[Any, ...]:
@@ -91,27 +99,24 @@ def _label(row: Row, rows: list[Row]) -> str:
     return row["model"] + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _box(position: int, row: Row, samples: list[float]) -> Spec:
+def _box(band: tuple[float, float], row: Row, samples: list[float]) -> list[Mark]:
     ordered, count = sorted(samples), min(len(samples), _MOST_POINTS)
-    steps = (round(at * (len(ordered) - 1) / max(count - 1, 1)) for at in range(count))
-    return {
-        "type": "box",
-        "orientation": "h",
-        "name": as_text(row["model"]),
-        "y0": position,
-        "x": [float(f"{ordered[step]:.4g}") for step in steps],
-        "boxpoints": "all",
-        "pointpos": 0,
-        "jitter": 0.7,
-        "width": 0.6,
-        "marker": {"color": GREY if row.get("simulated") else COLOURS[0], "size": 3},
-        "line": {"width": 1.4},
-        "fillcolor": "rgba(128,128,128,0.12)",
-        "hoverinfo": "x",
-    }
+    shown = [ordered[round(at * (len(ordered) - 1) / max(count - 1, 1))] for at in range(count)]
+    low, median, high = quantiles(ordered, method="inclusive") if count > 1 else ordered * 3
+    colour, (top, bottom) = GREY if row.get("simulated") else COLOURS[0], band
+    # Steps of the golden ratio spread the dots evenly over the row's height.
+    heights = [top + (bottom - top) * (0.1 + 0.8 * (at * 0.618 % 1)) for at in range(count)]
+    tip = f"{row['model']}: {counted(len(ordered), 'call')} from {ordered[0]:.3g} to "
+    tip += f"{ordered[-1]:.3g} ms. The middle half took {low:.3g} to {high:.3g} ms."
+    return [
+        Mark("bar", (low, high), band, Style("", colour, dash="none"), tip),
+        Mark("dots", shown, heights, Style("", colour)),
+        Mark("line", (median, median), (top - 2, bottom + 2), Style("", COLOURS[3]), tip),
+    ]
 
 
 def frontier_charts(report: Report) -> Iterator[Chart]:
+    """No line joins the points: trials may be timed in separate processes, or with noise."""
     for stage_id, result in report.of_kind("tune").items():
         rows = result.tables.get("frontier", [])
         timed = [row for row in rows if row["speedup"] is not None]
@@ -128,66 +133,53 @@ def frontier_charts(report: Report) -> Iterator[Chart]:
             continue
         figure = known[name]
         points = sorted((r for r in timed if r[name] is not None), key=lambda r: r["speedup"])
-        series = (
-            ("on the frontier", [p for p in points if p["on_frontier"]], "circle", COLOURS[0], 9),
-            ("beaten on both", [p for p in points if not p["on_frontier"]], "x", GREY, 9),
-            ("chosen", [p for p in points if p["chosen"]], "star-open", COLOURS[3], 22),
-        )
-        data = [_trials(figure, *each) for each in series if each[1]]
-        ticks = {"tickformat": ".1%"} if figure.unit == "fraction" else {}
-        layout = {
-            "xaxis": titled("speed against float ONNX", ticksuffix="×"),
-            "yaxis": titled(as_text(label(name)) + ", dB" * (figure.unit == "dB"), **ticks),
-            "shapes": list(_goal_lines(goals, figure)),
-            "showlegend": True,
-        }
-        caption = "Each recipe that was built, on samples that the search never saw. "
-        caption += f"{'Up' if figure.higher_is_better else 'Down'} and to the right is better."
-        caption += " The frontier goes by the outputs' error." * (name != "sqnr_db")
-        yield Chart("frontier", stage_id, "Tuning frontier", caption, 330, data, layout)
+        key = [_trial_text(figure, row) for row in points]
+        marks = [it for at, row in enumerate(points) for it in _trial(name, row, at + 1, key[at])]
+        speeds, scores = _goal_levels(goals, figure)
+        xs = [*(x for it in marks for x in it.x), *(x for x, _ in speeds)]
+        ys = [*(y for it in marks for y in it.y), *(y for y, _ in scores)]
+        across = Axis.spanning("speed against the float model", xs, unit="×")
+        title = label(name) + ", dB" * (figure.unit == "dB")
+        up = Axis.spanning(title, ys, unit="%" * (figure.unit == "fraction"))
+        rules = [Mark("line", (x, x), (up.low, up.high), style) for x, style in speeds]
+        rules += [Mark("line", (across.low, across.high), (y, y), style) for y, style in scores]
+        caption = "Each recipe that was built, scored on samples that the search never saw. "
+        caption += f"{'Up' if figure.higher_is_better else 'Down'} and to the right is better. "
+        caption += "The thin bars are 95% intervals: speeds whose bars overlap may not differ."
+        caption += " The frontier is decided by the outputs' error." * (name != "sqnr_db")
+        panel = Panel(across, up, rules + marks)
+        yield Chart("frontier", stage_id, "Tuning frontier", caption, [panel], key=key)
 
 
-def _trials(
-    figure: Measurement, name: str, rows: list[Row], symbol: str, colour: str, size: int
-) -> Spec:
-    return {
-        "name": name,
-        "mode": "lines+" * (name == "on the frontier") + "markers+text",
-        "x": [row["speedup"] for row in rows],
-        "y": [row[figure.name] for row in rows],
-        # The chosen one's name goes with its star, which is wider.
-        "text": [as_text(row["trial"]) * (row["chosen"] == (name == "chosen")) for row in rows],
-        "textposition": "bottom center",
-        "cliponaxis": False,
-        "marker": {"symbol": symbol, "color": colour, "size": size},
-        "line": {"color": colour, "width": 1.4},
-        "hovertext": [
-            as_text(
-                f"{figure_text(r[figure.name], figure.unit)} at "
-                f"{cell('speedup', r['speedup'])}: {r['changes']}"
-            )
-            for r in rows
-        ],
-        "hoverinfo": "text",
-    }
+def _trial_text(figure: Measurement, row: Row) -> str:
+    speed = cell("speedup", row["speedup"])
+    if row.get("speedup_low") and row.get("speedup_high"):
+        speed += " ({speedup_low:.2f} to {speedup_high:.2f})".format(**row)
+    speed += ", a noisy timing" * bool(row.get("noise"))
+    score = figure_text(row[figure.name], figure.unit)
+    return f"{row['trial']}{' (chosen)' * row['chosen']}: {score} at {speed}; {row['changes']}"
 
 
-def _goal_lines(goals: list[Limit], figure: Measurement) -> Iterator[Spec]:
+def _trial(name: str, row: Row, number: int, tip: str) -> Iterator[Mark]:
+    x, y, style = row["speedup"], row[name], _ON_FRONTIER if row["on_frontier"] else _BEATEN
+    speeds, scores = (
+        [row.get(f"{it}_{end}") for end in ("low", "high")] for it in ("speedup", name)
+    )
+    for xs, ys in ((speeds, [y, y]), ([x, x], scores)):
+        if len(ends := [float(it) for it in (*xs, *ys) if it is not None]) == 4:
+            yield Mark("line", ends[:2], ends[2:], Style("", style.colour), tip)
+    yield Mark("point", [x], [y], style, tip, text=str(number))
+    if row["chosen"]:
+        yield Mark("point", [x], [y], _CHOSEN, tip)
+
+
+def _goal_levels(goals: list[Limit], figure: Measurement) -> tuple[list[tuple[float, Style]], ...]:
+    """The speeds and the scores at which a line marks the float model or a goal."""
     before = None if figure.relative else figure.reference_value
-    lines = [("x", 1.0, "float"), ("y", before, "float")]
+    speeds, scores = [(1.0, _FLOAT)], [] if before is None else [(before, _FLOAT)]
     for it in (it for it in goals if it.name in ("speedup", figure.name)):
         if it.side != "max_drop":
-            lines.append(("x" if it.name == "speedup" else "y", it.bound, "goal"))
+            (speeds if it.name == "speedup" else scores).append((it.bound, _GOAL))
         elif before is not None:
-            lines.append(("y", before + it.bound * (-1 if figure.higher_is_better else 1), "goal"))
-    for axis, value, text in lines:
-        if value is not None:
-            other = "y" if axis == "x" else "x"
-            anchors = {"xanchor": "left", "yanchor": "top"} if axis == "x" else {"xanchor": "right"}
-            yield {
-                "type": "line",
-                **{f"{axis}0": value, f"{axis}1": value, f"{other}0": 0, f"{other}1": 1},
-                f"{other}ref": "paper",
-                "line": {"color": GREY, "width": 1, "dash": "dash"},
-                "label": {"text": f" {text} ", "textposition": "end", "textangle": 0, **anchors},
-            }
+            scores.append((before + it.bound * (-1 if figure.higher_is_better else 1), _GOAL))
+    return speeds, scores

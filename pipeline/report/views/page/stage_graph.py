@@ -1,14 +1,14 @@
-"""Lays the stages out as a graph, from left to right. No edge passes behind a box."""
+"""The picture of a run's stages, from left to right."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from statistics import mean
 
 from pipeline.report.store.manifest import Manifest
+from pipeline.report.views.page.layout import Spot, ranks
 
 WIDTH, HEIGHT = 108, 42  # of a box
-_COLUMN_GAP, _ROW_GAP, _WIRE_HEIGHT = 26, 8, 4
+_COLUMN_GAP, _ROW_GAP = 26, 8
 _NAME_CHARS = 14
 
 
@@ -41,40 +41,31 @@ def stage_graph(manifest: Manifest) -> Graph | None:
     if not kinds:
         return None
     needs = _without_implied({name: manifest.needs.get(name, []) for name in kinds})
-    column_of: dict[str, int] = {}
-    for position, (name, own) in enumerate(needs.items()):
-        # A report that holds no edges is drawn as rows of boxes.
-        start = 0 if manifest.needs else position % 8
-        column_of[name] = max((column_of[need] + 1 for need in own), default=start)
-    reach = dict(column_of)  # the last column that reads a stage
-    for name, own in needs.items():
-        for need in own:
-            reach[need] = max(reach[need], column_of[name])
-    boxes: list[Box] = []
-    paths: list[tuple[str, bool]] = []
-    exits: dict[str, float] = {}  # the height at which each line leaves the column before
-    height, columns = 0.0, max(column_of.values()) + 1
-    for column in range(columns):
-        x = column * (WIDTH + _COLUMN_GAP)
-        feeds = {name: own for name, own in needs.items() if column_of[name] == column}
-        feeds |= {name: [name] for name in exits if reach[name] > column}
-        y, middles = 0.0, {}
-        for name in sorted(feeds, key=lambda n: _rank(feeds[n], exits, reach[n] > column)):
-            is_box = column_of[name] == column
-            size = HEIGHT if is_box else _WIRE_HEIGHT
-            middles[name] = y + size / 2
-            if is_box:
-                boxes.append(_box(manifest, name, kinds[name], x, y))
-            for source in feeds[name]:
-                path = _curve(x, exits[source], middles[name]) + f"h{WIDTH}" * (not is_box)
-                paths.append((path, kinds[source] == "load_data"))
-            y += size + _ROW_GAP
-        exits, height = middles, max(height, y - _ROW_GAP)
-    return Graph(boxes, paths, columns * (WIDTH + _COLUMN_GAP) - _COLUMN_GAP, height)
+    names, boxes, paths = list(needs), [], []
+    if manifest.needs:
+        columns = ranks([[names.index(need) for need in own] for own in needs.values()])
+    else:  # an old report holds no edges, and is drawn as rows of eight boxes
+        columns = [[Spot(n, n // 8, n) for n in range(at, len(names), 8)] for at in range(8)]
+    top = min(spot.at for column in columns for spot in column)
+
+    def middle(spot: Spot) -> float:
+        return round((spot.at - top) * (HEIGHT + _ROW_GAP) + HEIGHT / 2, 1)
+
+    for number, column in enumerate(columns):
+        x = number * (WIDTH + _COLUMN_GAP)
+        for spot in column:
+            if spot.node is not None:
+                name = names[spot.node]
+                boxes.append(_box(manifest, name, kinds[name], x, middle(spot) - HEIGHT / 2))
+            for feed in spot.feeds:
+                path = _curve(x, middle(feed), middle(spot)) + f"h{WIDTH}" * (spot.node is None)
+                paths.append((path, kinds[names[feed.source]] == "load_data"))
+    height = max(middle(spot) for column in columns for spot in column) + HEIGHT / 2
+    return Graph(boxes, paths, max(box.x for box in boxes) + WIDTH, height)
 
 
 def _without_implied(needs: dict[str, list[str]]) -> dict[str, list[str]]:
-    """An edge is left out where a longer way leads from the same stage to the same stage."""
+    """Leaves out an edge between two stages that a longer path also connects."""
     before: dict[str, set[str]] = {}
     direct = {}
     for name, listed in needs.items():
@@ -82,10 +73,6 @@ def _without_implied(needs: dict[str, list[str]]) -> dict[str, list[str]]:
         implied = set().union(*(before[need] for need in own))
         direct[name], before[name] = [n for n in own if n not in implied], implied | set(own)
     return direct
-
-
-def _rank(sources: list[str], exits: dict[str, float], goes_on: bool) -> tuple[float, bool]:
-    return mean([exits[source] for source in sources] or [0]), not goes_on
 
 
 def _curve(x: float, start: float, end: float) -> str:
