@@ -246,7 +246,7 @@ class Calibrate(ByRecipe):
 
     To save space, the `model.pt2` of `fuse`, `calibrate` and `qat` refers to large tensors in other
     stages' files, so it opens only inside its report. For a standalone copy, use
-    `pipeline.load_model(path).save(folder)`.
+    `quantscope.load_model(path).save(folder)`.
     """
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
