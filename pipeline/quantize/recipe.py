@@ -191,12 +191,13 @@ class Recipe(Options):
     )
     algorithms: list[str | dict[str, Any]] = Field(
         default_factory=list,
-        description="[Your own algorithms](extending.md), each a dotted path or a `_target_` "
-        "mapping. They run after the ranges are set, and before GPTQ and bias correction. One "
-        "may set `qparams` in `encodings.activations` and `encodings.layers`, and `rounded` in "
-        "the latter. It must replace tensors and never edit them, and before its first `yield` "
-        "it may only request statistics. Blockwise weights are not included. With any algorithm, "
-        "`equalize: auto` means 0 and the stage is not cached. `sensitivity` never runs them",
+        description="[Your own algorithms](extending.md#your-own-algorithm), each a dotted path "
+        "or a `_target_` mapping. They run after the ranges are set, and before GPTQ and bias "
+        "correction. An algorithm may set `qparams` in `encodings.activations` and "
+        "`encodings.layers`, and `rounded` in the latter. It must replace tensors and never edit "
+        "them, and before its first `yield` it may only request statistics. Blockwise weights "
+        "are not included. With any algorithm, `equalize: auto` means 0 and the stage is not "
+        "cached. `sensitivity` never runs them",
     )
     calibration_share: float = Field(
         1.0,

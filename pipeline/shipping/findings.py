@@ -23,7 +23,8 @@ def random_input_findings(name: str, data: Data) -> list[Finding]:
         message="the model was calibrated or fine-tuned on random input, so its ranges do not "
         "suit real data. Its structure and timing are valid, but its accuracy and error figures "
         "are not",
-        advice="Before you judge or ship it, run again on real samples: data=custom data.path=...",
+        advice="Before you judge or ship it, run again on real samples: `data=custom "
+        "data.path=PATH`.",
     )
     return [finding] if data.source.is_random else []
 
@@ -46,6 +47,6 @@ def calibration_findings(name: str, data: Data) -> list[Finding]:
         message=f"the model was calibrated on only {counted(count, unit)}, so its ranges may not "
         "suit other inputs",
         advice=f"Calibrate on {enough:,} or more. {how}. To read them from another file or "
-        "folder, set data.calibration_path=...",
+        "folder, set `data.calibration_path=PATH`.",
     )
     return random_input_findings(name, data) or [few] * (count < enough)

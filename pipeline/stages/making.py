@@ -244,9 +244,10 @@ class Quantize(ByRecipe):
 class Calibrate(ByRecipe):
     """Calibrates a float torch model on the data, and gives a fake-quantized graph.
 
-    To save space, the `model.pt2` of `fuse`, `calibrate` and `qat` refers to large tensors in other
-    stages' files, so it opens only inside its report. For a standalone copy, use
-    `quantscope.load_model(path).save(folder)`.
+    - `scaled_dot_product_attention` stays in float.
+    - To save space, the `model.pt2` of `fuse`, `calibrate` and `qat` refers to large tensors in
+      other stages' files, so it opens only inside its report. For a standalone copy, use
+      `quantscope.load_model(path).save(folder)`.
     """
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
@@ -400,8 +401,8 @@ class ExportOnnx(Maker):
         if self._tries_a_cache(context) and not is_language_model(model):
             message = f"{context.stage_id} has no key-value cache, so it generates text slowly"
             advice = (
-                "run.log says why the cache could not be exported. Set kv_cache=true to make "
-                "this an error, or kv_cache=false to accept it."
+                "run.log says why the cache could not be exported. Set `kv_cache=true` to make "
+                "this an error, or `kv_cache=false` to accept it."
             )
             findings = [
                 *findings,

@@ -66,7 +66,7 @@ def kept_state(
         before, after = summary["loss_before"], summary["loss_after"]
         if after - before > (_WORSE_LOSS - 1) * abs(before):
             why += f", though its training loss rose from {before:.4g} to {after:.4g}"
-            code, advice = "qat_worse", f"Set a lower `lr`, or ++stages.{name}.keep=best."
+            code, advice = "qat_worse", f"Set a lower `lr`, or `++stages.{name}.keep=best`."
     kept = "calibrated" if model is start else "fine-tuned"
     reason = f"the {kept} model was kept, since {why}"
     told = {"severity": "info" if holdout else "warning", "message": reason, "advice": advice}

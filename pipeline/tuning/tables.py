@@ -153,7 +153,7 @@ def missed(
         cause = "out_of_reach"
         advice = (
             "The `frontier` table shows what the trials reached. Relax a goal, or fine-tune with "
-            "qat."
+            "`qat`."
         )
         if trials.mix:
             advice = "The `trials` and `sizes` tables show what each size gives. Relax a goal."

@@ -211,7 +211,7 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
     saturated = comparison.reference.saturated | comparison.candidate.saturated
     if saturated and (not covers or saturated.intersection(covers)):
         return (
-            "The integer kernels saturate on this processor: see the finding runtime_mismatch. "
+            "The integer kernels saturate on this processor: see the finding `runtime_mismatch`. "
             f"{REMEDY}"
         )
     models = comparison.candidate.model, comparison.reference.model
@@ -246,7 +246,7 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
         ({"activations": {"bits": "float"}}, True),
     ]
     usable = (options for options, helps in remedies if helps and models[0].support.runs(**options))
-    overrides = " or ".join(Override.of(covers[0], options).to_text() for options in usable)
+    overrides = " or ".join(f"`{Override.of(covers[0], it).to_text()}`" for it in usable)
     return f"{look} Try adding {overrides} to the recipe's overrides." if overrides else look
 
 
@@ -314,6 +314,6 @@ def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
         )
         return (
             message,
-            "Give load_model a `names` map from this model's layer names to the reference's.",
+            "Give `load_model` a `names` map from this model's layer names to the reference's.",
         )
     return None

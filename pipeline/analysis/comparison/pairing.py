@@ -73,8 +73,7 @@ def pair_layers(
 
 
 def _rounds(step: Step, scale: float, layer_graph: LayerGraph) -> bool:
-    """Whether the step quantizes anew. A reshape of values that already have this scale does
-    not."""
+    """Whether the step adds a quantizer. A reshape of values that have this scale does not."""
     sources = [layer_graph.steps[tap.key].outputs.get(tap.output) for tap in step.reads]
     return not sources or any(source is None or source.scale != scale for source in sources)
 

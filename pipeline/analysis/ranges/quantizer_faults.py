@@ -89,8 +89,8 @@ class Site:
             return self.finding(code, message, advice)
         advice = (
             "The recipe chose this range to keep the output error low. If the model's score "
-            "suffers, calibrate on more data like this, with the same preprocessing, or follow "
-            "the advice of `sensitivity`."
+            "suffers, calibrate on more samples like the evaluation data, with the same "
+            "preprocessing, or follow the advice of `sensitivity`."
         )
         found = self.finding(code, message, advice, "warning" if is_gross else "info")
         return found.model_copy(update={"cause": CHOSEN})
@@ -199,8 +199,8 @@ def _clipping(site: Site) -> Finding | None:
     advice = (
         "The weights have outgrown their scales. Calibrate again, or fine-tune at a lower rate."
         if is_weight
-        else "Calibrate on data like this, with the same preprocessing, and with min-max or a "
-        "higher percentile."
+        else "Calibrate on samples like the evaluation data, with the same preprocessing, and "
+        "with min-max or a higher percentile."
     )
     is_gross = clipped > _MANY_CLIPPED and (sqnr_db or 0) < _FEW_CLIPPED_DB
     return site.coarseness("clipping", message, advice, is_gross)

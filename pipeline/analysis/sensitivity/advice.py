@@ -108,7 +108,7 @@ def blame_findings(
     seen = f" (estimated from {used} of the {given} samples)" * (used < given)
     is_plain = subject.recipe and not subject.recipe.activations.needs_gradients
     rather = (
-        " Alternatively, recipe=default chooses ranges and equalises channels for all layers."
+        " Alternatively, `recipe=default` chooses ranges and equalises channels for all layers."
         * bool(faults and is_plain)
     )
     optional = "" if faults else "This matters only if the model's score is too low. "
@@ -178,17 +178,17 @@ def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
         {"calibration", "equalize"} & {*_activations(row)}
     )
     needs_other_data = row.cause == "clipping" or (row.cause == "wasted_range" and has_new_ranges)
-    recalibrate = "Calibrate on data like this. " if needs_other_data else ""
+    recalibrate = "Calibrate on samples like the evaluation data. " if needs_other_data else ""
     if row.remedy is None:
         return (
             f"{recalibrate}No override for this layer alone was found to help. Run "
-            "+experiment=tune to change several layers together."
+            "`+experiment=tune` to change several layers together."
         )
-    step, aside = f"Add {row.override_text} to the recipe's overrides", ""
+    step, aside = f"Add `{row.override_text}` to the recipe's overrides", ""
     if not (has_recipe and row.override_text):
         step = f"Quantize the model again, and {row.remedy}"
         aside = (
-            f" In a quantscope recipe, the override is {row.override_text}."
+            f" In a quantscope recipe, the override is `{row.override_text}`."
             if row.override_text
             else ""
         )
@@ -243,6 +243,6 @@ def caveats(subject: Subject) -> Iterator[Finding]:
             model=subject.name,
             message=f"even with every quantizer off, the model {seen} {subject.reference_name} "
             f"on one batch{cause}. The ranking does not include this difference",
-            advice="Run compare_weights and featuremap_similarity to see where the two models "
-            "differ.",
+            advice="Run `compare_weights` and `featuremap_similarity` to see where the two "
+            "models differ.",
         )

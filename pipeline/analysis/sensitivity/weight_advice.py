@@ -77,11 +77,11 @@ class WeightBlame:
                 advice = "Check this layer's scales, and that both models come from one checkpoint."
             elif is_ours and not faults and self._is_kl:
                 advice = (
-                    "Raise max_size_mb to give 8 bits to more of the layers that gain most from "
-                    "them."
+                    "Raise `max_size_mb` to give 8 bits to more of the layers that gain most "
+                    "from them."
                 )
             elif is_ours and row.override_text:
-                advice = f"Add {row.override_text} to the recipe's overrides."
+                advice = f"Add `{row.override_text}` to the recipe's overrides."
             else:
                 advice = f"Quantize the model again, and {row.remedy}."
             yield Finding(
@@ -149,7 +149,7 @@ class WeightBlame:
                 severity="info" if whole < self._harmful / 5 else "warning",
                 model=self._name,
                 message=f"{both}, so the ranking leaves most of the error out. {cause}",
-                advice="Run compare_weights and featuremap_similarity to see where the two "
+                advice="Run `compare_weights` and `featuremap_similarity` to see where the two "
                 "models differ.",
             )
 

@@ -154,6 +154,6 @@ def _changed_output(check: VerificationRow) -> Finding:
         model=check.model,
         message="the fused copy's output differs from the model's by up to "
         f"{check.max_abs_error or 0:.3g}",
-        advice="Run featuremap_similarity on the model and its `fuse` stage to find the layer. "
-        "Randomness in forward has the same effect.",
+        advice="Run `featuremap_similarity` on the model and its `fuse` stage to find the "
+        "layer. Randomness in `forward` has the same effect.",
     )
