@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pipeline.core.results import NO_LAYER, Result, Row
 from pipeline.report.decisions.figures import in_leading_order, scores
@@ -46,17 +46,18 @@ class Breakdown:
     files: list[str] = field(default_factory=list)  # in the stage's folder
     brief: str | None = None  # one line that the terminal may show in place of the table
     stage: str = ""
+    menu: str = ""  # its short name in the page's menu
 
 
 def breakdowns(report: Report) -> list[Breakdown]:
     found = []
     for stage, result in report.results.items():
-        table, make = _BREAKDOWNS.get(result.kind, ("", None))
+        menu, table, make = _BREAKDOWNS.get(result.kind, ("", "", None))
         if make and result.tables.get(table):
             part, folder = make(result, report), report.folder / STAGES_FOLDER / stage
             # A stage's `folder` option may have sent its files elsewhere.
             part.stage, part.files = stage, [it for it in part.files if (folder / it).is_file()]
-            found.append(part)
+            found.append(replace(part, menu=menu))
     return found
 
 
@@ -221,6 +222,8 @@ def _frontier(result: Result, report: Report) -> Breakdown:
         for it in result.tables["goals"]
     )
     note += f" Goals: {', '.join(goals)}." * bool(result.tables["goals"])
+    if noise := summary.get("noise"):
+        note += f" The times are too noisy to quote: {noise}."
     grid = Grid(
         ["trial", *(_HEADINGS.get(it) or label(it) for it in names), "changes"],
         rows,
@@ -232,10 +235,10 @@ def _frontier(result: Result, report: Report) -> Breakdown:
     return Breakdown("Tuning", grid, [summary["file"], summary["recipe_file"]])
 
 
-# For each kind of result: the table that its breakdown needs, and the function that makes it.
-_BREAKDOWNS: dict[str, tuple[str, Callable[[Result, Report], Breakdown] | None]] = {
-    "profile_ops": ("totals", _time),
-    "profile_module": ("lengths", _module),
-    "sensitivity": ("advice", _advice),
-    "tune": ("frontier", _frontier),
+# For each kind of result: its name in the menu, the table that it needs, and what builds it.
+_BREAKDOWNS: dict[str, tuple[str, str, Callable[[Result, Report], Breakdown] | None]] = {
+    "profile_ops": ("Time", "totals", _time),
+    "profile_module": ("Module", "lengths", _module),
+    "sensitivity": ("Sensitivity", "advice", _advice),
+    "tune": ("Tuning", "frontier", _frontier),
 }

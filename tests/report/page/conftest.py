@@ -21,6 +21,8 @@ FIREFOX_PREFERENCES = {
     "extensions.systemAddon.update.enabled": False,
     "toolkit.telemetry.enabled": False,
     "toolkit.telemetry.unified": False,
+    # Playwright cannot follow Back into the page cache, which it turns off in Chromium too.
+    "browser.sessionhistory.max_total_viewers": 0,
 }
 
 

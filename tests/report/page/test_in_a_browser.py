@@ -72,8 +72,8 @@ def test_the_answer_fits_on_a_laptops_first_screen(visit, tiny):
     assert box["y"] + box["height"] < 768
     assert page.evaluate("document.documentElement.scrollWidth") <= 1366
     slower, fallback, *_ = page.locator(".finding.warning").all_inner_texts()
-    assert re.search("Evidence.*the speed of.*Remedy", slower, re.DOTALL)
-    assert re.search("Evidence.*:erf.*Remedy", fallback, re.DOTALL)
+    assert re.search("What happened.*the speed of.*What to do", slower, re.DOTALL)
+    assert re.search("What happened.*:erf.*What to do", fallback, re.DOTALL)
 
 
 def test_sorting_goes_by_value_and_puts_the_unmeasured_last(visit, tiny):

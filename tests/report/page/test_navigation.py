@@ -18,8 +18,8 @@ ADVICE = "Set `activations.range` and run again."
 BLOCKS = [f"blocks.{number}" for number in range(40)]
 SEE_THE_LAYER = "#findings ~ * a[href='#layer-31']"
 IN_VIEW = """selector => {
-  const {top, bottom} = document.querySelector(selector).getBoundingClientRect();
-  const there = document.elementFromPoint(innerWidth / 2, (top + bottom) / 2);
+  const {left, top, bottom} = document.querySelector(selector)?.getClientRects()[0] ?? {};
+  const there = top && document.elementFromPoint(left + 8, (top + bottom) / 2);
   return there?.closest(selector) != null;
 }"""
 
@@ -76,7 +76,7 @@ def test_the_state_survives_a_reload_leaving_the_page_and_being_sent(visit, repo
     page.reload()
     assert state(page) == wanted
     page.goto(other.as_uri())
-    page.evaluate("setTimeout(() => history.back())")
+    page.go_back()
     assert state(page) == wanted
     sent = visit(report, address=address)
     assert state(sent) == wanted
@@ -150,7 +150,7 @@ def test_links_lead_to_the_version_before_the_sweep_and_the_index(visit, report,
     folder = made_up.write_sweep(tmp_path / "mine" / "v0003", {"seed=0": {}})
     write_index(tmp_path)
     sweep, job, index = rendered(folder), folder / "jobs/0/index.html", tmp_path / "index.html"
-    page = visit(job, loads=[sweep, first, index, *folder.glob("jobs/*.js")])
+    page = visit(job, loads=[sweep, first, *folder.glob("jobs/*.js")])
 
     assert page.locator("#trail a").first.evaluate("link => link.href") == index.as_uri()
     page.click("#trail >> text=Sweep v0003")

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.core.results import Result, Row
 from pipeline.report.decisions.candidates import featured
-from pipeline.report.formats import cell, counted, model_label
+from pipeline.report.formats import cell, counted, group_name, model_label
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
 from pipeline.report.store.versions import has_index, versions
 from pipeline.report.views.page import kl_charts, layer_charts, model_charts, stage_graph
@@ -70,6 +70,7 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "layer_flags": flags,
         "all_flags": {flag for own in flags for flag in own},
         "finding_rows": {f: layer.number for layer in reversed(layers) for f in layer.findings},
+        "layer_numbers": {group_name(it.covers, it.call): it.number for it in layers},
         "rows_at_once": _ROWS_AT_ONCE,
         "most_evidence": _MOST_EVIDENCE,
         "charts": charts,
