@@ -337,6 +337,18 @@ def test_peak_memory_is_shown_and_never_counts(peak, verdict, diff):
     assert (found["regressions"], "peak_bytes" in having(verdict, found)) == (0, True)
 
 
+def test_fused_layers_are_named_after_the_first_of_them_as_on_the_page(diff):
+    def fused(sqnr_db, other):
+        result = drift({"stem.2": (sqnr_db, 40), f"{other}.relu": (40, 40)})
+        stem, last = result.tables["layers"]
+        stem["covers"], last["covers"] = ["stem.0", "stem.1", "stem.2"], [other, last["layer"]]
+        return {"drift": result}
+
+    found = diff(fused(40, "old"), fused(20, "new"))
+
+    assert sorted(it["layer"] for it in found["layers"]) == ["new", "old", "stem.0"]
+
+
 def test_the_layers_that_moved_came_and_went(diff):
     def blame(sqnr_db):
         row = {"model": "onnx", "layer": "a", "part": "weights", "sqnr_db": sqnr_db, "exact": True}

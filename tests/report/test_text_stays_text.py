@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from pipeline import Finding, Result
 from pipeline.report.views.render import write_pages, write_tables
-from pipeline.report.views.templating import _keys_as_code, markdown_text
+from pipeline.report.views.templating import _keys_as_code, markdown_text, markdown_with_code
 from tests.report.made_up import in_memory, scores
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -67,3 +67,15 @@ def test_a_spreadsheet_finds_no_formula_and_numbers_keep_their_sign(tmp_path):
 
 def test_an_option_is_set_in_code_type_and_the_rest_stays_text():
     assert _keys_as_code("<b> `limits`") == "&lt;b&gt; <code>limits</code>"
+
+
+@pytest.mark.parametrize("place", ["- {}", "| {} |\n|---|"])
+def test_markdown_keeps_code_as_code_and_the_rest_as_text(place):
+    text = markdown_with_code("Set `{match: 'a_*'}`, not *`b|c` <i> ` d")
+
+    (inline,) = (token for token in PARSER.parse(place.format(text)) if token.type == "inline")
+    assert [(child.type, child.content) for child in inline.children] == [
+        ("text", "Set "),
+        ("code_inline", "{match: 'a_*'}"),
+        ("text", ", not *`b|c` <i> ` d"),
+    ]

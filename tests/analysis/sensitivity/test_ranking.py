@@ -143,6 +143,8 @@ def test_the_planted_fault_comes_first_wherever_it_is(block, calibration, held_o
     parts = [item for item in result.tables["layers"] if item["part"] != "both"]
     assert {item["covers"][0]: item["part"] for item in parts[:2]} == halves
     assert result.tables["layers"][0]["covers"][0] in halves
+    places = {item["covers"][0]: item["position"] for item in parts}
+    assert places["0.0"] < places["1.0"] < places["2.0"] < places["3.0"] < places["4"]
 
 
 def test_a_measurement_runs_only_what_follows_the_layer(calibration):

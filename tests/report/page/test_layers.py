@@ -77,6 +77,26 @@ def test_a_layer_that_only_one_stage_knows_stands_where_it_runs():
     ) == ["first", "a", "between", "b", "slowest"]
 
 
+def test_a_ranking_gives_the_running_order_only_if_it_recorded_it():
+    def order(*rows):
+        layers = joined_layers(in_memory({"blame": result("sensitivity", *rows)}))
+        return [(layer.label, layer.is_placed) for layer in layers]
+
+    assert order(row("b", position=1), row("a", position=0)) == [("a", True), ("b", True)]
+    assert order(row("b"), row("a")) == [("b", False), ("a", False)]
+
+
+def test_each_group_of_columns_says_its_own_number_of_samples():
+    drift = errors(row("a", sqnr_db=15.0, local_sqnr_db=20.0), summary={"samples": 32})
+    ranked = row("a", part="both", sqnr_db=19.0, exact=True)
+    blame = result("sensitivity", ranked, summary={"samples": 447})
+    report = in_memory({"drift": drift, "blame": blame})
+
+    groups = column_groups(report, joined_layers(report))
+
+    assert [it.samples for it in groups] == ["32 samples", "32 samples", "447 samples"]
+
+
 def test_of_several_outputs_the_worst_is_shown_and_nan_is_worse_than_any():
     outputs = [row("rnn", sqnr_db=50.0), row("rnn", sqnr_db=20.0), row("rnn", state="identical")]
     broken = [row("fc", sqnr_db=5.0), row("fc", sqnr_db=60.0, state="nonfinite")]
