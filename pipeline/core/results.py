@@ -48,52 +48,68 @@ class Finding(BaseModel):
     layer: str | None = None
     message: str
     advice: str = ""
-    cause: str | None = None  # findings with one code and one cause are shown as one
-    call: int | None = None  # which call of the layer. None: all of them
-    covers: list[str] = Field(default_factory=list)  # the members of a fused group, in order
-    override: dict[str, Any] | None = None  # the recipe's override that the advice names
+    cause: str | None = Field(
+        None, description="Findings with the same code and cause are shown as one"
+    )
+    call: int | None = Field(None, description="Which call of the layer. Null means all")
+    covers: list[str] = Field(default_factory=list, description="The members of a fused group")
+    override: dict[str, Any] | None = Field(
+        None, description="The recipe override that the advice names"
+    )
 
     def __hash__(self) -> int:
         return hash((self.code, self.model, self.layer, self.message))
 
 
 class Measurement(BaseModel):
-    """One figure of one model, or of one of its layers. Limits, `diff` and trends go by these."""
+    """One figure of one model, or of one of its layers. Limits and `diff` use these."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     name: str
     model: str
-    value: int | float | None
-    unit: str = ""  # `fraction`, `count` and `bytes` are formatted, and any other is printed
+    value: int | float | None = Field(
+        description="Null if it was not measured, and then `reason` says why"
+    )
+    unit: str = Field("", description="`fraction` is shown as a percentage, and `bytes` as a size")
     higher_is_better: bool = True
     about: About = "other"
-    low: float | None = None  # the ends of its 95% interval
+    low: float | None = Field(None, description="With `high`, the 95% confidence interval")
     high: float | None = None
     reason: str | None = None  # why there is no value, or what lies behind it
-    state: Literal["identical", "nonfinite"] | None = None  # of an SQNR that is infinite
+    state: Literal["identical", "nonfinite"] | None = Field(
+        None, description="Why an SQNR is infinite"
+    )
 
     reference: str | None = None
-    relative: bool = False  # the value compares the two models, as an agreement does
+    relative: bool = Field(
+        False, description="Whether the value itself compares the model with the reference"
+    )
     reference_value: float | None = None
-    drop: float | None = None  # positive when the model is worse than the reference
+    drop: float | None = Field(
+        None, description="Positive if the model is worse than the reference"
+    )
     drop_low: float | None = None
     drop_high: float | None = None
 
     layer: str | None = None
     call: int | None = None
     covers: list[str] = Field(default_factory=list)
-    part: str = ""  # tells apart several of one name, as in `output boxes`. Empty for the main one
+    part: str = Field("", description="Tells apart figures of one name, as in `output boxes`")
 
-    conditions: dict[str, Any] = Field(default_factory=dict)  # two compare only under the same
+    conditions: dict[str, Any] = Field(
+        default_factory=dict, description="Two figures can be compared only if these are equal"
+    )
     samples: int | None = None
-    noise: str | None = None  # why a timing cannot be trusted
+    noise: str | None = Field(None, description="Why a timing cannot be trusted")
     simulated: bool = False  # timed or weighed in a model that only imitates quantization
     estimated: bool = False
-    example: bool = False  # on a target that the user did not choose
-    text: str | None = None  # shown in place of a value that only gives an order
+    example: bool = Field(False, description="Whether the target is only the default example")
+    text: str | None = Field(None, description="Shown in place of the value")
     note: str | None = None  # shown beside the value
-    tolerance: float | None = None  # how far `diff` lets it move. None: by its unit
+    tolerance: float | None = Field(
+        None, description="How far `diff` lets it change. By default that depends on the unit"
+    )
 
     @field_validator(
         "value", "low", "high", "reference_value", "drop", "drop_low", "drop_high", "conditions",
@@ -132,19 +148,25 @@ class Objection(BaseModel):
 
     decision: Literal["reject", "check"]
     reason: str
-    advice: str = ""  # the step that would settle it. Empty where the model itself must change
+    advice: str = Field(
+        "", description="What would settle it. Empty if the model itself must change"
+    )
 
 
 class Gate(BaseModel):
     """One check that the config asked for."""
 
-    name: str  # `fail_on`, a key of `limits`, or STAGE.GOAL for a goal of `tune`
+    name: str = Field(
+        description="`fail_on`, a key of `limits`, or STAGE.GOAL for a goal of `tune`"
+    )
     passed: bool
     message: str  # what was found and what was wanted, in words
     brief: str = ""  # the same, to follow its name in a list
     model: str | None = None
     limit: float | None = None
-    found: float | None = None
+    found: float | None = Field(
+        None, description="Null if the figure is infinite or was not measured"
+    )
     measured: bool | None = None  # of a limit: false where it has no figure to go by
     stage: str | None = None  # the one whose goal it is
 
@@ -182,19 +204,25 @@ class Table(list[Row]):
 
 
 class Result(BaseModel):
-    """The outcome of one stage. Figures that are undefined or infinite become None."""
+    """The outcome of one stage. A figure that is undefined or infinite is null."""
 
     model_config = ConfigDict(extra="forbid")
 
     kind: str
     summary: dict[str, Any] = Field(default_factory=dict)
-    tables: dict[str, list[Row]] = Field(default_factory=dict)
+    tables: dict[str, list[Row]] = Field(
+        default_factory=dict, description="A list of rows for each table name"
+    )
     findings: list[Finding] = Field(default_factory=list)
     measurements: list[Measurement] = Field(default_factory=list)
-    # By model. A stage that scored a model vouches for its quality with an empty list.
-    objections: dict[str, list[Objection]] = Field(default_factory=dict)
+    objections: dict[str, list[Objection]] = Field(
+        default_factory=dict,
+        description="By model. An empty list means that the stage scored it and has no objection",
+    )
     gates: list[Gate] = Field(default_factory=list)  # the goals that the stage was given
-    columns: dict[str, list[str]] = Field(default_factory=dict)
+    columns: dict[str, list[str]] = Field(
+        default_factory=dict, description="The columns of tables that have no rows"
+    )
     # The worst first. They are stored in a file of their own.
     shown_samples: SkipJsonSchema[list[ShownSample]] = Field(default_factory=list, exclude=True)
 

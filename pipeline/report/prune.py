@@ -22,6 +22,7 @@ from pipeline.report.store.files import (
     CONFIG_FILE,
     JOBS_FOLDER,
     MANIFEST_FILE,
+    damage_refused,
     read_manifest,
     read_report,
 )
@@ -50,7 +51,9 @@ def prune(folder: Path, keep: int, yes: bool) -> int:
         print(printable(f"keep    {path}: {reason}"))
     for path in old:
         print(printable(f"remove  {path}  {size(sizes[path])}"))
-    print(f"{counted(len(old), 'version')} to remove, with {size(sum(sizes.values()))}.")
+    print(
+        f"{counted(len(old), 'version')} to remove, which would free {size(sum(sizes.values()))}."
+    )
     if not old or not (yes or _confirmed("Remove them for good?")):
         print("Nothing was removed.")
         return 0
@@ -74,7 +77,7 @@ def _mend_links(gone: list[Path]) -> None:
             f'"../{path.name}/index.html"'.encode() for path in gone if path.parent == experiment
         ]
         for version in (it for it in versions(experiment) if not _obstacle(it)):
-            with suppress(InputError, OSError):  # a dead link is no reason to fail
+            with suppress(InputError, OSError), damage_refused(version):  # a dead link is harmless
                 page = (version / "index.html").read_bytes()
                 if any(link in page for link in links):
                     write_pages(read_report(version))
