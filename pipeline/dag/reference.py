@@ -20,6 +20,7 @@ from pipeline.core.configs.wording import default_words, type_words
 from pipeline.core.limits import Limits
 from pipeline.dag.settings import Settings
 from pipeline.quantize.recipe import Recipe
+from pipeline.report import decisions
 from pipeline.report.catalogue import CATALOGUE
 from pipeline.report.store import schema
 from pipeline.report.views.column_help import COLUMN_HELP, IN_ONE_KIND
@@ -38,7 +39,7 @@ _INTRODUCTION = f"""\
 
 [Root keys](#root-keys) · [Stages](#stages) · [Tasks](#tasks) · [Recipe](#recipe) ·
 [Target rule file](#target-rule-file) · [Profilers](#profilers) · [Findings](#findings) ·
-[Columns](#columns) · [Limits](#limits) · [Report format](#report-format)
+[Decisions](#decisions) · [Columns](#columns) · [Limits](#limits) · [Report format](#report-format)
 
 Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALUE`.
 
@@ -57,6 +58,7 @@ def reference() -> str:
     blocks = [
         _INTRODUCTION,
         "## Root keys",
+        inspect.cleandoc(Settings.__doc__ or ""),
         _table(("key", *_OPTION_HEADER[1:]), _rows(Settings)),
         "## Stages",
         _table(("kind", "gives", "what it is"), map(_overview, KINDS)),
@@ -73,6 +75,8 @@ def reference() -> str:
         *_target_section(),
         "## Profilers",
         inspect.cleandoc(profiling.__doc__ or ""),
+        "## Decisions",
+        inspect.cleandoc(decisions.__doc__ or ""),
         "## Findings",
         "Within a severity, a report lists them in this order.",
         _table(

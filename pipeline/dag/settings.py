@@ -38,6 +38,21 @@ class Device(Options):
 
 
 class Settings(Options):
+    """The keys at the root of the config.
+
+    - A `load_model` or `load_data` with no `path` or `factory` takes its group's entry, and its
+      own options merge over that.
+    - Factories are seeded with `seed`. Other stages are seeded from `seed` and their own id.
+    - Config files end in `.yaml` or `.yml`, and are UTF-8 or UTF-16. A file may have 5 MB, 32
+      levels and 50,000 values, and an experiment 1,000 stages. A `config.yaml` under
+      `--config-dir` is read only with `--config-name config`.
+    - Hydra's values resolve, as in `${hydra:runtime.cwd}`. `hydra.run.dir` is refused.
+    - A secret is a value under a key such as `token`, `api_key`, `password` or `auth`, or a URL's
+      password or signature. `max_new_tokens` and `pad_token` are not. One of under 8 characters
+      stays in a result's tables, where it may be a layer's name. A config with `***` is refused.
+    - If your directory has its own `pipeline` module, run `quantscope`, not `python -m pipeline`.
+    """
+
     name: Annotated[str, AfterValidator(folder_name)] = Field(
         description="The report's folder under `output_root`. By default it is the name of the "
         "experiment's file"

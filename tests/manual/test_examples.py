@@ -30,7 +30,7 @@ PRINTS = {
 }
 PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]
 # The other YAML blocks are stages.
-WHOLE_FILES = ("experiments", "quantize", "runtimes", "ci", "extending")
+WHOLE_FILES = ("quantize", "runtimes", "ci", "extending")
 
 
 @pytest.fixture

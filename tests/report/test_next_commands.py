@@ -125,5 +125,5 @@ def test_a_job_on_an_absent_device_is_skipped_and_has_its_sweeps_flags(tmp_path)
 
     rows = [dict(zip(grid.header, it, strict=True)) for it in grid.rows]
     assert {it["job"]: it["status"] for it in rows} == {"0": "ok", "1": "skipped"}
-    assert "cuda is not available" in rows[-1]["reason"]
+    assert rows[-1]["reason"] == "cuda is not available"
     assert commands.rerun(sweep.jobs[1]) == "quantscope '--config-dir=my configs' device=cuda"

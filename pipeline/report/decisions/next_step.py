@@ -92,6 +92,8 @@ def _step(report: Report, found: list[Topic]) -> Step | None:
         advice = against.findings[0].advice
         return _then_rerun(report, advice) if advice else _remedy(report, alarms)
     if against.objections:
+        if not against.rejection and (more := _if_chance(report, against.quality)):
+            return more
         gravest = min(against.objections, key=lambda it: it.decision != "reject")
         if gravest.advice:
             return _more_samples(report, gravest.advice, against.quality)
@@ -160,12 +162,24 @@ def _limit_it_meets(quality: Figures) -> str | None:
     return f"min_sqnr_db={min(sqnr_db - _WORTHWHILE_GAIN_DB, _EXACT_DB):.0f}"
 
 
-def _more_samples(report: Report, advice: str, quality: Figures) -> Step:
-    """Only a limit on the samples can be raised for the user. Other data is theirs to give."""
+def _with_more_samples(report: Report, quality: Figures) -> str | None:
     used = quality.items[0].samples or 0
     wanted = 4 * used if quality.is_of_tokens else max(4 * used, 500)
-    command = commands.with_more_samples(report, quality.stage, used, wanted)
-    if command and advice != REAL_SAMPLES:
+    return commands.with_more_samples(report, quality.stage, used, wanted)
+
+
+def _if_chance(report: Report, quality: Figures) -> Step | None:
+    """A loss that may be chance is not worth a search, while the data has more samples."""
+    for it in (it for it in quality.main[:1] if not it.relative and it.drop_low is not None):
+        is_unsure = (it.drop_low or 0) <= _allowed_drop(it) < (it.drop or 0)
+        if is_unsure and (command := _with_more_samples(report, quality)):
+            return Step("The loss may be chance. Score more of your data:", command)
+    return None
+
+
+def _more_samples(report: Report, advice: str, quality: Figures) -> Step:
+    """Only a limit on the samples can be raised for the user. Other data is theirs to give."""
+    if (command := _with_more_samples(report, quality)) and advice != REAL_SAMPLES:
         return Step(f"{advice} This command reads more of your data:", command)
     return Step(f"{advice} Change the data in this command:", rerun(report))
 
@@ -240,8 +254,8 @@ def _more_bits(report: Report, quality: Figures) -> Step:
     rows = report.results[stage].tables.get("sizes", []) if stage in report.results else []
     if not (now := next((it.get("predicted_kl") for it in rows if it["chosen"]), None)):
         text = "Quantize the float model with 8 bits in its most sensitive layers:"
-        command = in_experiment(report, "llm", quality.reference)
-        return Step(text, command) if command else Step(_RANK)
+        mixed = in_experiment(report, "llm", quality.reference)
+        return Step(text, mixed) if mixed else Step(_RANK)
     for row in rows:
         if (estimate := kl * row["predicted_kl"] / now) <= _ROOM * goal:
             size = f"{math.ceil(row['file_bytes'] / 1e5) / 10:g}"
@@ -387,5 +401,6 @@ def _remedy(report: Report, alarms: list[Topic], search: Step | None = None) -> 
     if topic.code == "slower" and _may_change_runtime(report, lead.model):
         return replace(_other_runtimes(report), text=text)  # its advice ends with that step
     if search and topic.code in ("sensitive_layer", *_RANGE_FAULTS):
-        return replace(search, text=f"{text} Or {search.text[0].lower()}{search.text[1:]}")
+        either = f"{text} Or {search.text[0].lower()}{search.text[1:]}"
+        return replace(search, text=either) if topic.is_alarm else search
     return _then_rerun(report, text)

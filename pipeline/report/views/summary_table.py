@@ -132,7 +132,7 @@ def _with_roles(report: Report, rows: list[Row], only_main: bool) -> list[Row]:
     own = {it.model for it in candidates_of(report)}
     compared = (*figures_of(report, "quality"), *figures_of(report, "speed"))
     main = {*own, *(it.reference for it in compared if it.model in own)}
-    main |= set(filter(report.is_given, report.results))
+    main |= {it for it in report.results if report.is_given(it)}
     if not own:
         return rows
     later = [
@@ -154,7 +154,10 @@ def figure_grid(report: Report, brief: bool = False, only_main: bool = False) ->
     if not rows:
         return None
     for row in rows if table else ():
-        row["status"] = job_status(report.jobs.get(row["job"]), row["status"])
+        row["status"] = job_status(job := report.jobs.get(row["job"]), row["status"])
+        if job and row["status"] == "skipped":  # its own reason, without the stages' names
+            own = (it for stage, it in job.manifest.stages.items() if stage in job.results)
+            row["reason"] = next((it.reason for it in own if it.status == "skipped"), row["reason"])
     labels = _filled(_plain("job"), rows)
     for key in table.summary["keys"] if table else ():
         labels[f"{key.removeprefix('stages.')}="] = _column(_KEY_PREFIX + key)
