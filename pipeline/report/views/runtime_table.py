@@ -48,5 +48,5 @@ def _note(run: Report) -> str:
         notes.append(f"Quality: {samples}, against {own.reference}.")
     for own in figures_of(run, "speed")[:1]:
         conditions = conditions_text(own.conditions | {"runtime": None})
-        notes.append(f"Time: all in turns in one process on {host} ({conditions}).")
+        notes.append(f"Time: measured in turns, in one process on {host} ({conditions}).")
     return " ".join([*notes, "vs own: the speed-up over the float model on the same runtime."])
