@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.results import NO_LAYER, Result, Row
+from pipeline.core.results import LAYER_GRAPH, NO_LAYER, Result, Row
 from pipeline.report.store.files import Report
 from pipeline.report.views.page.layers import joined_layers
 
@@ -29,6 +29,12 @@ def _repeated(result: Result, prefixes: list[str], chance: random.Random) -> Res
         else rows
         for name, rows in result.tables.items()
     }
+    if edges := tables.get(LAYER_GRAPH):  # each copy reads the last row of the copy before it
+        count = len(result.tables[LAYER_GRAPH])
+        for number, row in enumerate(edges[count:], count):
+            start = number - number % count
+            row["inputs"] = [start + it for it in row["inputs"]] or [start - 1]
+            row["type"] = row["type"].replace("input", "add").replace("output", "add")
     findings = [finding for finding in result.findings if not finding.layer]
     findings += [
         f.model_copy(update={"layer": p + f.layer, "message": f"{p}: {f.message}"})

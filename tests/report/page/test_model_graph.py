@@ -103,6 +103,16 @@ def test_a_module_sums_its_times_and_counts_its_layers_on_the_cpu():
     assert top["body"].shades[1:] == [(3, "9 ms, 90%"), (1, "1 of 2 on CPU")]
 
 
+def test_only_a_quantized_layer_on_a_float_kernel_is_coloured_as_a_fault():
+    execution = made_up.kernels(**{"stem": True, "body.0.conv": False, "head": False})
+    execution.tables["kernels"][1]["causes"] = ["no_kernel"]
+
+    top = boxes(drawn(drift=graphs.drift(), execution=execution).top)
+
+    shades = [top[name].shades[1] for name in ("stem", "body", "head")]
+    assert shades == [(0, "QLinearConv"), (2, "Conv (float)"), (4, "Conv")]
+
+
 def test_modules_that_take_turns_get_a_box_for_each_turn():
     names = ["a.0.x", "a.0.y", "b.0.x", "b.0.y", "a.1.x", "a.1.y"]
     network = {name: names[at - 1 : at] for at, name in enumerate(names)}

@@ -44,7 +44,7 @@ for (const code of document.querySelectorAll("code.pasted")) {
 // Paper cannot be clicked, so everything but the stages' raw tables is unfolded for printing.
 let printedOpen = [];
 addEventListener("beforeprint", () => {
-  printedOpen = [...document.querySelectorAll("details:not([open], [data-stage])")];
+  printedOpen = [...document.querySelectorAll("details:not([open], [data-stage], .module)")];
   printedOpen.forEach(each => { each.open = true; });
 });
 addEventListener("afterprint", () => printedOpen.forEach(each => { each.open = false; }));

@@ -19,7 +19,7 @@ _KL_LEGEND = ("under 0.0001", "0.0001 to 0.001", "0.001 to 0.01", "0.01 or more"
 
 
 class Shade(NamedTuple):
-    level: int  # from 0, which is harmless, to 3
+    level: int  # from 0, which is harmless, to 3. The level 4 is neutral
     text: str
 
 
@@ -33,7 +33,7 @@ class Colouring:
     items: ByLayer
 
     def shade(self, layers: list[Layer]) -> Shade | None:
-        """Of one layer or of a module's layers. None if none of them was measured."""
+        """The shade of one layer or of a module's layers. None if none of them was measured."""
         own = [self.items[it] for it in layers if it in self.items]
         return self.judge(own) if own else None
 
@@ -56,23 +56,24 @@ def _time(layers: list[list[dict[str, Any]]]) -> Shade:
     return Shade(sum(share >= n for n in _SHARE_STEPS), f"{cell('self_ms', ms)} ms, {share:.0%}")
 
 
-def _counted(flags: list[bool], good: str, bad: str) -> Shade:
-    if all(flags) or not any(flags):
-        return Shade(2, bad) if flags[0] else Shade(0, good)
-    return Shade(1, f"{sum(flags)} of {len(flags)} {bad}")
-
-
 def _placement(layers: list[list[Measurement]]) -> Shade:
     devices = [{it.text for it in own} for own in layers]
     if count := sum("unsupported" in own for own in devices):
         return Shade(3, f"{count} " * (len(layers) > 1) + "unsupported")
-    return _counted(["cpu" in own for own in devices], "accelerator", "on CPU")
+    if 0 < (count := sum("cpu" in own for own in devices)) < len(layers):
+        return Shade(1, f"{count} of {len(layers)} on CPU")
+    return Shade(2, "on CPU") if count else Shade(0, "accelerator")
 
 
-def _kernels(layers: list[list[Measurement]]) -> Shade | None:
-    known = [[it.value for it in own if it.value is not None] for own in layers]
-    flags = [not all(own) for own in known if own]
-    return _counted(flags, "integer", "in float") if flags else None
+def _kernels(layers: list[list[Measurement]]) -> Shade:
+    """Only a quantized layer that fell back to float has a note. A reshape has no integer kernel
+    either, and that is no fault."""
+    fallen = sum(any(it.note for it in own) for own in layers)
+    integer = sum(any(it.value for it in own) for own in layers)
+    level = 2 if fallen else 0 if integer else 4
+    if len(layers) == 1:
+        return Shade(level, (layers[0][0].text or "no kernel") + " (float)" * fallen)
+    return Shade(level, f"{fallen} fell back" if fallen else f"{integer} of {len(layers)} integer")
 
 
 _WORST = " A module shows its worst layer."
@@ -96,8 +97,9 @@ _CHOICES = (
      ("on the accelerator", "partly on the CPU", "on the CPU", "unsupported"), _placement,
      "Where each layer of {} would run."),
     (Source(None, "kernel"), "kernels", "Kernels",
-     ("integer kernel", "partly in float", "float kernel", ""), _kernels,
-     "Whether the runtime computes each layer of {} in integers on this machine."),
+     ("integer kernel", "", "quantized, but run in float", "", "not quantized, or only moves data"),
+     _kernels,
+     "The kernel that runs each layer of {} on this machine."),
 )  # fmt: skip
 
 
@@ -120,7 +122,8 @@ def colourings(report: Report, layers: list[Layer], model: str) -> list[Colourin
 def _candidates(
     report: Report, layers: list[Layer], source: Source, model: str
 ) -> Iterator[tuple[str, ByLayer]]:
-    """Best first. A comparison with the model one step before shows only that step's error."""
+    """Each model's figures, most fitting first. A step-by-step comparison comes last, since it
+    shows only one step's error."""
     every = [
         (report.results[stage].summary.get("against") != "previous", name == model, name, own)
         for stage, models in gathered(report, layers, source).items()

@@ -97,13 +97,13 @@ def _map(model: str, stage: str, rows: list[Row]) -> Chart:
     names, lanes, marks = list(dict.fromkeys(name for name, _ in cells)), Rows(16), []
     axis = Axis("block", -0.5, max(block or 0 for _, block in cells) + 0.5, is_whole=True)
     for (name, block), own in cells.items():
-        row, kl, bits = names.index(name), sums[name, block], own[-1]["bits"]
+        lane, kl, bits = names.index(name), sums[name, block], own[-1]["bits"]
         span = (axis.low, axis.high) if block is None else (block - 0.5, block + 0.5)
         tip = own[-1]["layer"] + f", {bits} bits" * bool(bits) + f": ≈{cell('kl', kl)}"
         style = styles[sum(kl < floor for floor in floors)]
-        marks.append(Mark("bar", span, lanes.band(row), style, tip))
+        marks.append(Mark("bar", span, lanes.band(lane), style, tip))
         if bits == 8:
-            marks.append(Mark("point", [sum(span) / 2], [lanes.middle(row)], _EIGHT_BITS, tip))
+            marks.append(Mark("point", [sum(span) / 2], [lanes.middle(lane)], _EIGHT_BITS, tip))
     caption = "The estimated KL with only that layer quantized: red is worst. A layer that is in "
     caption += "no block takes a whole row."
     panel = lanes.panel(axis, [(name, "") for name in names], marks)

@@ -69,12 +69,12 @@ class ModelGraph:
 
 
 def model_graph(report: Report, layers: list[Layer], featured: str | None) -> ModelGraph | None:
-    """Of the featured model if its edges are stored, and None for a report that has no edges."""
+    """Draws the featured model, or else the last one with stored edges. None if there is none."""
     tables = (it.tables.get(LAYER_GRAPH) for it in report.results.values())
     stored = {rows[0]["model"]: rows for rows in tables if rows}
     if not stored:
         return None
-    model = featured if featured in stored else list(stored)[-1]
+    model = featured if featured and featured in stored else list(stored)[-1]
     if not (nodes := _nodes(stored[model], layers)):
         return None
     colours = colourings(report, layers, model)
@@ -107,7 +107,7 @@ def _nodes(rows: list[Row], layers: list[Layer]) -> list[Node]:
         if terminals[row["type"]] > _MOST_TERMINALS:
             key, path = row["type"], [f"<{terminals[row['type']]} {row['type']}s>"]
         # A fused group takes its place when its last member runs.
-        node = nodes[key] = nodes.pop(key, None) or Node(path, row["type"], found, [])
+        node = nodes[key] = nodes.pop(key, Node(path, row["type"], found, []))
         node.inputs += [it for it in sources if it is not node and it not in node.inputs]
         writers.append([node])
     for node in nodes.values():
