@@ -53,8 +53,8 @@ class Batch:
     inputs: tuple[Tensor, ...]
     names: tuple[str, ...] | None = None
     labels: Tensor | None = None
-    scalars: Collection[int] = ()  # positions of inputs that are one number, repeated for each
-    annotations: tuple[Any, ...] = ()  # each sample's, if they have any
+    scalars: Collection[int] = ()  # positions of scalar inputs, which are repeated for each sample
+    annotations: tuple[Any, ...] = ()  # each sample's `annotation`, if the samples have one
     originals: tuple[tuple[Tensor, ...], ...] = ()  # each sample's `original`
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class Batch:
 
     @property
     def token_ids(self) -> Tensor:
-        """Where the samples are text."""
+        """The token ids of a batch of text."""
         return self.named.get("input_ids", self.inputs[0])
 
     def resized(self, size: int) -> Batch:
@@ -86,9 +86,9 @@ class Batch:
 class Sample:
     inputs: tuple[Tensor, ...]
     label: Tensor | None
-    # What a task needs that does not stack, such as boxes or a transcript. A dataclass.
+    # Labels that cannot be stacked, such as boxes or a transcript, as a dataclass.
     annotation: Any = None
-    original: tuple[Tensor, ...] = ()  # where a model is cut: the inputs that the whole one takes
+    original: tuple[Tensor, ...] = ()  # for a cut model, the inputs that the whole model takes
 
     def digest(self) -> bytes:
         """Identifies a sample by its inputs, wherever it was read from."""
@@ -104,8 +104,8 @@ class Source(ABC):
     names: tuple[str, ...] | None
     natural_batch_size = DEFAULT_BATCH_SIZE
     largest_batch: int | None = None  # where the model cannot take more at once
-    # Samples 2n and 2n + 1 are the texts of one pair where this is 2. They share their digest, so
-    # that no split parts them, and a limit counts them as one.
+    # If this is 2, samples 2n and 2n + 1 are the texts of one pair. They share a digest, so that
+    # they stay in one split, and a limit counts them as one.
     samples_per_row = 1
     scalars: Collection[int] = ()  # as in a Batch
     notes: Sequence[str] = ()  # what was assumed or left out in reading it
@@ -113,9 +113,10 @@ class Source(ABC):
     reading: Reading | None = None  # the options and the model that it was read with
     has_annotated_labels = False  # its labels are in the samples' annotations
     label_coding: Labels | None = None  # what turned its labels into class indices
-    quickly_read = 100_000  # samples, in a few seconds
-    guessed_preprocessing: str | None = None  # what images were given, where nothing said
-    # Set where labels are only positions among sorted names: they fit a model of this many classes.
+    quickly_read = 100_000  # about how many samples can be read in a few seconds
+    guessed_preprocessing: str | None = None  # describes the preprocessing, if it had to be guessed
+    # Set if the labels are only positions in a sorted list of names. They are then valid only for a
+    # model with this many classes.
     assumed_classes: int | None = None
     # Positions of the inputs whose axis 1 may differ in other samples, even if it does not here.
     sequences: Collection[int] = ()
@@ -128,14 +129,14 @@ class Source(ABC):
 
     @abstractmethod
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
-        """Of a sample's inputs and then its label, with as little reading as possible."""
+        """The shapes of a sample's inputs and label, reading as little as possible."""
 
     def other_shapes(self) -> Collection[tuple[torch.Size, ...]]:
-        """Those that an export must take, even if the samples that it is made on lack them."""
+        """Further input shapes that an export must take, even if no sample here has them."""
         return ()
 
     def digest(self, index: int, sample: Sample | None = None) -> bytes:
-        """Whoever has read the sample already gives it."""
+        """A hash of a sample. Pass `sample` if it has been read already."""
         return (sample or self[index]).digest()
 
     def file_of(self, index: int) -> Path | None:
@@ -143,7 +144,7 @@ class Source(ABC):
         return None
 
     def name_of(self, index: int) -> str | None:
-        """What reports and the `samples` option call that file."""
+        """The name of the sample's file, as reports and the option `samples` give it."""
         return None
 
     def picture_of(self, index: int) -> Image.Image | None:
@@ -164,7 +165,10 @@ class Source(ABC):
         return {}
 
     def placement(self, index: int) -> Placement | None:
-        """Where an image file lies in the sample's input. InputError where that is not known."""
+        """Where an image file lies in the sample's input.
+
+        Raises InputError if that is not known.
+        """
         return None
 
     def word_starts(self, index: int) -> Tensor | None:
@@ -172,7 +176,10 @@ class Source(ABC):
         return None
 
     def split_key(self, index: int) -> bytes:
-        """Equal for copies of a sample. Splitting asks it of them all, so it must be cheap."""
+        """A key that is equal for copies of a sample.
+
+        Splitting reads every key, so it must be cheap.
+        """
         return self.digest(index)
 
     def head(self, limit: int | None) -> Sequence[int]:
@@ -247,12 +254,12 @@ class Data:
         return tuple(self.source.digest(index) for index in self.indices)
 
     def keep_digests(self, digests: Sequence[bytes]) -> None:
-        """From a pass that was made for another purpose, so that `digests` needs none."""
+        """Stores digests that another pass computed, so that `digests` need not read the data."""
         vars(self)["digests"] = tuple(digests)
 
     @cached_property
     def files(self) -> list[Path]:
-        """Those of the samples, where each has its own."""
+        """The samples' files, if each sample has its own."""
         if self.source.file_of(self.indices[0]) is None:
             return []
         return list(filter(None, map(self.source.file_of, self.indices)))
@@ -269,7 +276,7 @@ class Data:
         return tuple(map(frozenset, varying))
 
     def _grouped(self) -> Iterator[list[int]]:
-        """In the order of their first samples, looking no further ahead than is needed."""
+        """Groups samples of one shape into batches, in order, with the least look-ahead."""
         waiting: deque[list[int]] = deque()
         filling: dict[tuple[torch.Size, ...], list[int]] = {}
         for index in self.indices:

@@ -8,7 +8,7 @@ from pipeline.core.errors import InputError
 
 _GIB = 2**30
 MOST_UNPACKED_BYTES = 64 * _GIB  # of a compressed archive
-MOST_PACKING = 200  # times smaller than its content, once that is over PACKING_COUNTS_FROM
+MOST_PACKING = 200  # the largest compression ratio, once the content is over PACKING_COUNTS_FROM
 PACKING_COUNTS_FROM = 2 * _GIB
 MOST_SAMPLE_BYTES = _GIB
 MOST_PIXELS = 150_000_000

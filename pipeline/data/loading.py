@@ -106,7 +106,10 @@ def load_factory(factory: plugins.Reference, *, split: str = "all", **options: A
 
 
 def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, Any]) -> Data:
-    """The `options` are those of the file that it stands `beside`. It needs no labels."""
+    """Loads `calibration_path` with the options of the evaluation data, which is at `beside`.
+
+    If the labels cannot be read, or may be those of the evaluation data, it is read without labels.
+    """
     is_alike = beside is not None and Path(beside).suffix.lower() == Path(path).suffix.lower()
     own = {key: it for key, it in options.items() if is_alike or key not in _LAYOUT_OPTIONS}
     own["whole"] = True
@@ -125,7 +128,7 @@ def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, An
 
 
 def as_data(data: Any, model: Any = None, structure_only: bool = False) -> Data:
-    """Images and text are prepared for `model`."""
+    """Returns `data` as a `Data`. Images and text are prepared for `model`."""
     if isinstance(data, Data):
         return data
     return load_data(data, model=model, structure_only=structure_only)
@@ -188,8 +191,8 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return (FeatureSource if holds_features(table, reading) else TextSource)(table, reading)
     known = ", ".join(ARRAY_SUFFIXES + TABLE_SUFFIXES + CONLL_SUFFIXES)
     raise InputError(
-        f"{path} is no folder of images or audio, nor one of {known}. Read other data with a "
-        "`factory`."
+        f"{path} is not a folder of images or audio, and its suffix is not one of {known}. Read "
+        "other data with a `factory`."
     )
 
 

@@ -32,14 +32,14 @@ from pipeline.data.pretrained import (
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """A field is empty where nothing is known."""
+    """What is known about a model's inputs and classes. A field is empty if nothing is known."""
 
     hub_name: str | None = None  # where a tokenizer or an image processor can be found
     hub_options: Mapping[str, Any] = field(default_factory=dict)  # its revision and the like
-    config: Any = None  # of transformers
+    config: Any = None  # the transformers config
     timm_config: Mapping[str, Any] | None = None
     own_preprocess: Any = None  # a callable, or a mapping of size, mean and std
-    input_names: Sequence[str] | None = None  # all that it takes
+    input_names: Sequence[str] | None = None  # every input that the model takes
     specs: Sequence[InputSpec] = ()  # of an exported model
     main_input: str | None = None
     is_transformers: bool = False  # an eager model of that library, with no user's code around it
@@ -50,7 +50,7 @@ class ModelFacts:
 
     @cached_property
     def lacks_pad_token(self) -> bool:
-        """A classifier without one cannot find a text's end, and reads the last position."""
+        """Whether this is a classifier without a pad token. It then reads the last position."""
         parts = self.module.modules() if self.module is not None else ()
         named = [(type(part).__name__, getattr(part, "config", None)) for part in parts]
         named = named or [(n, self.config) for n in getattr(self.config, "architectures", ()) or ()]
@@ -63,12 +63,15 @@ class ModelFacts:
 
     @cached_property
     def embedding_config(self) -> EmbeddingConfig | None:
-        """That of sentence-transformers, which lies beside the tokenizer."""
+        """The sentence-transformers config, which lies beside the tokenizer."""
         return embedding_config(self.hub_name, self.hub_options)
 
     @cached_property
     def first_position(self) -> int:
-        """The position id of a text's first token. RoBERTa's kind count on from the pad token's."""
+        """The position id of a text's first token.
+
+        RoBERTa and its kin start after the pad token's id.
+        """
         rows, module = getattr(self.config, "max_position_embeddings", None), self.module
         if rows and module is None:
             with torch.device("meta"), suppress(ValueError):  # it may need code of its own
@@ -82,7 +85,7 @@ class ModelFacts:
 
     @property
     def is_causal(self) -> bool:
-        """Whether it is a language model that predicts each next token, by its cache or name."""
+        """Whether it is a causal language model, judged by its key-value cache or class name."""
         if getattr(self.model, "cache_names", None):
             return True
         named = getattr(self.config, "architectures", None) or ()
@@ -96,13 +99,13 @@ class ModelFacts:
 
     @property
     def module(self) -> nn.Module | None:
-        """The model where it is eager."""
+        """The model's `nn.Module`, if it is an eager model."""
         module = self.model
         module = module if isinstance(module, nn.Module) else getattr(module, "module", None)
         return module if isinstance(module, nn.Module) and not self.specs else None
 
     def count_classes(self, batch: Batch) -> int | None:
-        """By running a batch of one sample. 0 where the output is no list of class scores."""
+        """Counts the classes by running one sample. It is 0 if the output is not class scores."""
         try:
             if isinstance(self.model, nn.Module):
                 output = _run_copy(self.model, batch)
@@ -112,7 +115,7 @@ class ModelFacts:
                 output = self.model.run(batch)
             while not isinstance(output, Tensor):
                 output = next(iter(output.values() if isinstance(output, Mapping) else output))
-        except Exception:  # the stages that need it to run say why it does not
+        except Exception:  # a later stage reports why the model does not run
             return self.class_count or len(getattr(self.config, "id2label", ())) or None
         scores = (output[0] if len(batch) > 1 else output).squeeze()
         return max(2, scores.numel()) if scores.ndim < 2 else 0  # one logit tells two classes apart
@@ -120,7 +123,7 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class NamedModel:
-    """A model, or None, with a guess at where its preprocessing is if it does not say itself."""
+    """A model, or None, with a place to look for its preprocessing if the model names none."""
 
     model: Any
     name: str
@@ -128,7 +131,10 @@ class NamedModel:
 
 
 def facts_of(model: Any, preprocess: Any) -> ModelFacts:
-    """`preprocess` decides how input is prepared; the model, what it is called and its classes."""
+    """The facts of a model.
+
+    `preprocess` overrides how input is prepared, but not the input names or the classes.
+    """
     named = model if isinstance(model, NamedModel) else None
     model = named.model if named else model
     facts = ModelFacts() if model is None else replace(_of_model(model), model=model)
@@ -152,7 +158,7 @@ def _with_preprocess(facts: ModelFacts, preprocess: Any) -> ModelFacts:
         count = facts.class_count if facts.model is not None else config.get("num_classes")
         return replace(facts, hub_name=None, timm_config=config, class_count=count)
     name = hub_name(preprocess)
-    # Trust in one repository's code, like its revision, says nothing of another's.
+    # `trust_remote_code` and the revision apply only to the repository that they were given for.
     options = facts.hub_options if facts.hub_name in (name, preprocess) else {}
     config = facts.config or _hub_config(name, options)
     return replace(facts, hub_name=name, hub_options=options, timm_config=None, config=config)
@@ -209,13 +215,13 @@ def _examples(module: nn.Module) -> list[InputSpec]:
 
 
 def _run_copy(module: nn.Module, batch: Batch) -> Any:
-    """A copy, since a run moves a BatchNorm's statistics and an observer's range."""
+    """Runs a copy, since a run can change a BatchNorm's statistics or an observer's range."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         return copy.deepcopy(module).to("cpu", torch.float32).eval()(batch.inputs[0])
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Inside wrappers that hold nothing else, as DataParallel and torch.compile are."""
+    """The module inside wrappers that hold nothing else, such as DataParallel and torch.compile."""
     while not (hasattr(module, "name_or_path") or hasattr(module, "pretrained_cfg")):
         children = [child for name, child in module.named_children() if "quant" not in name]
         stored = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
@@ -226,7 +232,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _as_built(module: Any) -> dict[str, Any]:
-    """timm's config describes the pretrained model, even if `in_chans` or `img_size` changed it."""
+    """timm's pretrained config, corrected for any change of `in_chans` or `img_size`."""
     config = dict(module.pretrained_cfg)
     channels, *size = config.get("input_size", (3, 224, 224))
     size = getattr(getattr(module, "patch_embed", None), "img_size", None) or size
@@ -246,7 +252,7 @@ def _decoder_start(module: Any) -> int | None:
 
 
 def _is_dotted_path(text: str) -> bool:
-    """timm's `resnet18.a1_in1k` looks like one too."""
+    """Whether the text is a dotted path, and not a timm name such as `resnet18.a1_in1k`."""
     parts = text.split(".")
     if len(parts) < 2 or not all(map(str.isidentifier, parts)) or Path(text).is_dir():
         return False
@@ -284,5 +290,6 @@ def _timm_config(name: str) -> dict[str, Any]:
 def _hub_config(name: str, options: Mapping[str, Any]) -> Any:
     try:
         return from_hub("AutoConfig", name, options)
-    except (OSError, ValueError):  # a folder may hold only a tokenizer; loading that reports faults
+    # a folder may hold only a tokenizer, and loading that reports errors
+    except (OSError, ValueError):
         return None

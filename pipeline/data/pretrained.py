@@ -20,7 +20,7 @@ _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only"),
 )
 _CREDENTIALS = ("token", "use_auth_token", "proxies")
-# By the model's name, and never on the model, which is cached and handed to other processes.
+# Kept by the model's name, and never on the model, which is cached and sent to other processes.
 _credentials: dict[str, dict[str, Any]] = {}
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
@@ -28,7 +28,7 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def hub_options(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that say where a model's files are. Its credentials are kept for `from_hub`."""
+    """The arguments that say where a model's files are. Credentials are stored for `from_hub`."""
     if given := {key: arguments[key] for key in _CREDENTIALS if arguments.get(key) is not None}:
         _credentials[name] = given
     return {key: arguments[key] for key in _HUB_OPTIONS if arguments.get(key) is not None}
@@ -37,7 +37,7 @@ def hub_options(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def from_hub(
     auto_class: str, name: str, options: Mapping[str, Any], files: tuple[str, ...] = ()
 ) -> Any:
-    """A model's config or preprocessor. Where its subfolder has none of `files`, the root's."""
+    """Loads a config or preprocessor. If the subfolder has none of `files`, the root is used."""
     arguments = {"trust_remote_code": False, **options, **_credentials.get(name, {})}
     if files and "subfolder" in options and not any(hub_file(name, it, options) for it in files):
         del arguments["subfolder"]
@@ -45,7 +45,7 @@ def from_hub(
 
 
 def hub_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
-    """One of a model's files, if it has that one."""
+    """The local path of one of a model's files, or None if the model has no such file."""
     if Path(name).is_dir():  # so that transformers need not be installed
         path = Path(name, options.get("subfolder", ""), file)
         return path if path.is_file() else None
@@ -57,7 +57,7 @@ def hub_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
 
 
 def files_beside(model_file: Path) -> str | None:
-    """The name under which the preprocessing that lies beside an exported model loads.
+    """The folder that holds an exported model's tokenizer or image processor, or None.
 
     Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
     """
@@ -93,7 +93,7 @@ def is_timm_name(name: str) -> bool:
 
 @contextmanager
 def naming_absent_timm(name: object) -> Iterator[None]:
-    """Only timm knows its names. Without it, they fail as those of a module or of the hub."""
+    """Adds a hint to install timm, without which a timm name fails as a module or hub name."""
     try:
         yield
     except InputError as error:
@@ -136,12 +136,12 @@ def fetching(name: str, what: str, remedy: str = "") -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{what} '{name}' runs code of its own. If you trust it, allow that with "
-                "++model.factory.trust_remote_code=true, or load it in a factory of yours."
+                "++model.factory.trust_remote_code=true, or load it in your own factory."
             ) from error
         is_remote = isinstance(error, OSError) and not with_home(name).is_dir()
         checks = "Check the name, the connection and, for a gated model, HF_TOKEN."
         cause = describe(error)
-        # An HTTP library quotes a header that it refuses, and so the token.
+        # HTTP libraries quote a header that they refuse, which would reveal the token.
         secrets = [str(value).strip() for value in _credentials.get(name, {}).values()]
         for word in (word for secret in secrets for word in secret.split()):
             cause = cause.replace(word, "***")

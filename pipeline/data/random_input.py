@@ -40,7 +40,11 @@ class RandomOptions(configs.Options):
 
 
 def random_input(**options: Any) -> RandomOptions:
-    """The factory of `data=random`. Nothing is drawn until the model has given its shapes."""
+    """The factory of `data=random`. Values are drawn later, when the model's shapes are known.
+
+    Floats are standard normal, and masks and scalars are all ones. Integers are drawn below `high`,
+    which is by default the model's vocabulary size, or else 2.
+    """
     return configs.parse(RandomOptions, _with_lists(options), "random")
 
 
@@ -135,8 +139,8 @@ def _with_shapes(stated: list[InputSpec], given: Any) -> list[InputSpec]:
         if not stated:
             raise InputError(
                 "random input needs a shape, and the data has no `model` that states one. Give "
-                "that of one sample, such as 'data.shape=[3,224,224]', or one for each input, "
-                "such as 'data.shape={left:[4],right:[4]}'."
+                "the shape of one sample, such as 'data.shape=[3,224,224]', or one for each "
+                "input, such as 'data.shape={left:[4],right:[4]}'."
             )
         return stated
     if isinstance(given, Mapping):
@@ -182,8 +186,8 @@ def _sized(spec: InputSpec, max_length: int | None, facts: ModelFacts) -> _Input
         return _Input(spec.name, spec.dtype, (max_length or min(longest, _USUAL_TOKENS),))
     if spec.shape is None or None in spec.shape[1:]:
         raise InputError(
-            f"the model leaves the shape of '{spec.name}' open. Give that of one sample, such as "
-            f"'data.shape={{{spec.name}:[3,224,224]}}'."
+            f"the model leaves the shape of '{spec.name}' open. Give the shape of one sample, "
+            f"such as 'data.shape={{{spec.name}:[3,224,224]}}'."
         )
     shape = torch.Size(length or 0 for length in spec.shape[1:])
     check_sample_size("random input", shape.numel() * spec.dtype.itemsize)

@@ -1,4 +1,4 @@
-"""All that says how a source is read: the options, and what the model shows."""
+"""Everything that decides how a source is read: the options, and the facts of the model."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ Classes = Sequence[str | int] | Mapping[Any, int] | None
 class Reading(DataOptions):
     seed: int = 0
     model: Any = None
-    structure_only: bool = False  # nothing is scored, so what only changes scores may be guessed
-    whole: bool = False  # none is held out, so a split only orders them
+    structure_only: bool = False  # nothing is scored, so preprocessing may be guessed
+    whole: bool = False  # no sample is held out, so a split only orders the samples
     unlabelled: bool = False  # folders are not taken for classes
     label: str | int | None = None
-    label_columns: list[str | int] | None = None  # where `label` listed several. It is the first
+    # set if `label` listed several. `label` is then the first
+    label_columns: list[str | int] | None = None
     text: list[str | int] | None = None
     inputs: list[str | int] | None = None
 
@@ -46,7 +47,7 @@ class Reading(DataOptions):
 
     @property
     def enough(self) -> int | None:
-        """The samples after which a reader may stop. A split is taken from all of them."""
+        """How many samples a reader needs, or None for all. A split is always taken from all."""
         return self.limit if self.split == "all" else None
 
     @cached_property

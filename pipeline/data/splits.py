@@ -1,4 +1,4 @@
-"""Divides samples by their content."""
+"""Splits samples by a hash of their content."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ def split_indices(
 ) -> list[int]:
     """The samples of one split, in an order drawn from the seed.
 
-    Samples are ranked by a hash of their content, so the splits stay apart even if the source
-    comes in another order each time, and copies of a sample never land on both sides.
-    With `whole`, a split has them all, and `train` starts at the other end from `calibration`.
-    With a `size`, `calibration` reaches into `train` if it must.
+    Samples are ranked by a hash of their content. So the splits stay the same even if the source
+    comes in another order, and copies of a sample always land in the same split. With `whole`,
+    every split has all the samples, and `train` starts at the other end from `calibration`. With a
+    `size`, `calibration` takes samples from `train` if it needs more.
     """
     salt = str(seed).encode()
     ranks = [hashlib.blake2b(salt + source.split_key(i)).digest() for i in range(len(source))]
@@ -45,7 +45,7 @@ def split_indices(
 
 
 def fixed_share(data: Data, share: float) -> Data:
-    """That share of the distinct samples, and at least one: the same ones in any order of data."""
+    """A share of the distinct samples, at least one. The choice does not depend on their order."""
     if share == 1:
         return data
     ranks = [hashlib.blake2b(digest, person=b"share").digest() for digest in data.digests]

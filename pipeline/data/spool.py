@@ -68,7 +68,7 @@ class TensorSpool(Spool):
 
 
 class KeptInputs:
-    """Each file is decoded once, as far as there is room, since a run reads it many times."""
+    """Keeps up to 1 GiB of decoded inputs on disk, since a run reads each file many times."""
 
     def __init__(self) -> None:
         self._spool = TensorSpool()

@@ -50,7 +50,7 @@ class DigitsNet(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         features = self.stem(image)
-        if self.training:  # a tenth quicker on a CPU
+        if self.training:  # channels-last trains about 10% faster on a CPU
             features = features.contiguous(memory_format=torch.channels_last)
         return self.fc(self.pool(self.block2(self.block1(features))).flatten(1))
 
@@ -63,7 +63,7 @@ def samples() -> dict[str, Tensor]:
 
 
 def _table() -> np.ndarray:
-    """64 pixels and a label to a row. Its file is read directly, since the import takes seconds."""
+    """Rows of 64 pixels and a label. The file is read directly, as importing sklearn is slow."""
     spec = importlib.util.find_spec("sklearn")
     file = Path(spec.origin if spec and spec.origin else "").parent / "datasets/data/digits.csv.gz"
     if file.is_file():

@@ -14,7 +14,7 @@ from pipeline.examples import digits
 
 _OUTLIER_GAIN = 64
 _EPOCHS, _BATCH_SIZE, _PEAK_LR = 6, 32, 0.01
-# Of every twenty images, by position. The network trains on a split that no stage measures on.
+# Each split takes these positions of every twenty images, so no stage scores on training images.
 _SPLITS = {"train": range(12), "calibration": range(12, 15), "eval": range(15, 20)}
 
 
@@ -36,7 +36,7 @@ def samples(split: str = "all") -> dict[str, Tensor]:
 
 
 def network() -> TroubledNet:
-    """Trained here, since the outlier must be planted afterwards."""
+    """The trained network. It is trained here, because the outlier must be planted afterwards."""
     model, data = TroubledNet(), samples("train")
     orders = (torch.randperm(len(data["digit"])) for _ in range(_EPOCHS))
     batches = [rows for order in orders for rows in order.split(_BATCH_SIZE)]

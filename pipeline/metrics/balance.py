@@ -27,7 +27,10 @@ _SILENT = 1e-12  # of the mean energy
 
 
 class Balance:
-    """`axes` has the channel axis of each output that counts. Add every batch before any use."""
+    """Computes the weights. Add every batch before reading any weight.
+
+    `axes` has the channel axis of each output that counts.
+    """
 
     def __init__(self, axes: Mapping[str, int | None]) -> None:
         self.axes = axes
@@ -93,7 +96,7 @@ class _Output:
         self._flat.add(*[real.reshape(-1, 1)] * 2)
 
     def settle(self) -> None:
-        """Of the axes that may hold the channels, the most uneven one does."""
+        """Picks the channel axis whose levels are most uneven, and computes its gains."""
         self.energy = float(self._flat.energy)
         self.carries_signal = self._flat.values == 1 or bool(self._flat.carries_signal)
         for own in self._channels or ():
@@ -108,32 +111,36 @@ class _Output:
             return torch.ones_like(reference)
         values, counts = _counted(reference, Padding(batch))
         weights = counts.double()
-        if values.shape[self._axis : self._axis + 1] == self._gains.shape:  # or it is the batch's
+        # otherwise the axis is the batch's
+        if values.shape[self._axis : self._axis + 1] == self._gains.shape:
             weights = weights * along(self._gains, values, self._axis)
         gains = self._sample_gains(_sample_levels(values * weights, counts, batch))
         return weights * along(gains, values, 0)
 
     def _sample_gains(self, levels: Tensor) -> Tensor:
-        """Low probabilities throughout say that nothing was found, and are no quiet signal."""
+        """Scales quiet samples up, except probabilities: low ones mean nothing was found."""
         mean = self.energy / max(self._flat.values, 1)
         is_quiet = (levels < QUIET * mean) & (levels > _SILENT * mean)
         return (mean / levels).sqrt().where(is_quiet & (not self._are_probabilities), 1)
 
 
 def _counted(reference: Tensor, padding: Padding) -> tuple[Tensor, Tensor]:
-    """The values with zeros at padding and masks, and which of them are neither."""
+    """The values with zeros at padding and attention masks, and a mask of all other positions."""
     values = without_masks(*[padding.zeroed(reference)] * 2)[0]
     return values, padding.zeroed(values == reference)
 
 
 def _sample_levels(values: Tensor, counts: Tensor, batch: Batch) -> Tensor:
-    """Each sample's mean square. It is NaN where the output does not give one."""
+    """Each sample's mean square, or NaN if the output has too few values for each sample."""
     if values.shape[:1] != (len(batch),) or values[0].numel() < SAMPLE_VALUES:
         return torch.tensor([torch.nan], dtype=torch.float64)
     return values.flatten(1).square().sum(1) / counts.flatten(1).sum(1)
 
 
 def _gains(levels: Tensor) -> Tensor:
-    """The factors that bring the quiet ones to the mean of the others. A level of 0 is left out."""
+    """The factors that raise the quiet levels to the mean of the others.
+
+    Levels of 0 are ignored.
+    """
     is_quiet = (levels > 0) & (levels < QUIET * levels[levels > 0].mean() / 2)
     return (levels[(levels > 0) & ~is_quiet].mean() / levels).sqrt().where(is_quiet, 1)

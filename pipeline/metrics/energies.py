@@ -1,4 +1,4 @@
-"""The sums over two large tensors that a comparison needs, in pieces that stay in the cache."""
+"""Computes the sums that comparing two large tensors needs, in chunks that fit the CPU's cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 CHUNK = 1 << 17  # elements
-ROW = 1 << 10  # so few are added in float32, which keeps a sum within 1e-6 of the exact one
+# only this many values are added in float32, which keeps the relative error under 1e-6
+ROW = 1 << 10
 _SAFE_ENERGIES = 1e-20, 1e30  # beyond these, a float32 square may underflow or overflow
 _ONES = np.ones((ROW, 1), np.float32)
 
@@ -31,7 +32,7 @@ class Sums(NamedTuple):
 
 
 def exact_sums(reference: Tensor, candidate: Tensor) -> Sums:
-    """Of two float64 vectors."""
+    """The sums of two float64 vectors."""
     error = (reference - candidate).abs_()
     pairs = (reference, reference), (candidate, candidate), (reference, candidate), (error, error)
     energy, other_energy, product, squared = (float(one @ other) for one, other in pairs)
@@ -40,8 +41,12 @@ def exact_sums(reference: Tensor, candidate: Tensor) -> Sums:
 
 
 def quick_sums(reference: Tensor, candidate: Tensor) -> Iterator[Sums | None]:
-    """For each CHUNK of two float32 vectors of whole rows. None where float32 would not do."""
-    is_shared = reference.is_set_to(candidate)  # by two models that compute alike
+    """The sums of each CHUNK of two float32 vectors, whose length is a multiple of ROW.
+
+    A chunk gives None if float32 is not precise enough for it.
+    """
+    # two models that compute the same thing can share a tensor
+    is_shared = reference.is_set_to(candidate)
     one, other = (side.numpy(force=True).reshape(-1, 1, ROW) for side in (reference, candidate))
     starts, (low, high) = range(0, len(one), CHUNK // ROW), _SAFE_ENERGIES
     by_row, errors = np.zeros((4, len(one), 1, 1), np.float32), np.empty_like(one[: starts.step])
@@ -68,7 +73,7 @@ def quick_sums(reference: Tensor, candidate: Tensor) -> Iterator[Sums | None]:
 
 
 def channel_energies(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
-    """For each position along the axis, that of the reference and that of the error, in float64."""
+    """The energy of the reference and of the error at each position of the axis, in float64."""
     shape = reference.shape[: axis % reference.ndim].numel(), reference.shape[axis], -1
     kind = torch.promote_types(reference.dtype, torch.float32)  # numpy has no bfloat16
     one, other = (side.to(kind).reshape(shape).numpy(force=True) for side in (reference, candidate))

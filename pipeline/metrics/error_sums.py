@@ -21,15 +21,18 @@ State = Literal["ok", "identical", "zero_reference", "nonfinite", "not_measured"
 UserMetric = Callable[[Tensor, Tensor], Any]
 
 _LARGE = 1 << 15  # elements. A smaller tensor gains nothing from float32
-MASK = 1e30  # transformers mask with float32's least value, which stands for minus infinity
+MASK = 1e30  # transformers masks with float32's lowest value, which stands for minus infinity
 _MASK_LEVELS = (-1e4, -65504.0, -1e9)  # what older code, float16 and its converters use instead
-_NEAR = 0.01  # a score is added to the mask
+_NEAR = 0.01  # relative tolerance, since an attention score is added to the mask
 
 
 @dataclass
 class ErrorSums:
-    """Positions that are not finite on both sides are counted, and left out of every figure.
-    So is a mask left out, which each number type writes in its own way."""
+    """Running sums of the error between two tensors.
+
+    Positions where either side is NaN or infinite are counted, and left out of every figure.
+    Attention masks are left out too, since each number type writes them differently.
+    """
 
     nonfinite: int = 0
     nonfinite_one_sided: int = 0
@@ -72,7 +75,7 @@ class ErrorSums:
         if math.isfinite(sums.largest_error) and not may_be_masked:
             return sums
         finite = reference.isfinite() & candidate.isfinite()
-        # Near one of the lesser levels, two values that agree may as well be real ones.
+        # Near one of the smaller mask values, two values that agree may be real ones.
         are_real = (reference > -MASK) & reference.isclose(candidate, rtol=2 * _NEAR)
         masked = is_mask(reference) & is_mask(candidate) & ~are_real
         alike = masked | (reference == candidate) | (reference.isnan() & candidate.isnan())
@@ -140,10 +143,10 @@ class ErrorSums:
 
 
 class ChannelSums:
-    """SQNR of the median channel.
+    """Running sums for the SQNR of the median channel.
 
-    One huge channel hides its neighbours in a pooled SQNR, just when it has set a range in
-    which they round to nothing.
+    One huge channel dominates a pooled SQNR. It also sets a quantization range in which the other
+    channels become zero, and the pooled figure would hide that.
     """
 
     def __init__(self, axis: int) -> None:
@@ -170,7 +173,7 @@ class ChannelSums:
             return None
         signal, error = self._energies
         ratios = (signal / error)[(signal > 0) & signal.isfinite() & error.isfinite()]
-        # Of two middle channels the better one, or one weak channel of two would raise an alarm.
+        # Take the better of two middle channels, so that one weak channel of two raises no alarm.
         median = -float((-ratios).median()) if len(ratios) else math.inf
         return 10 * math.log10(median) if 0 < median < math.inf else None
 
@@ -200,8 +203,11 @@ class ExtraSums:
         self._counts = dict.fromkeys(metrics.names, 0)
 
     def add(self, reference: Tensor, candidate: Tensor, batch: Batch | None) -> None:
-        """Where the first axis counts the batch's samples, the user's metric sees one at a time,
-        so that its mean does not depend on the batch size."""
+        """Adds a batch.
+
+        The user's metric is called on one sample at a time where possible, so that its mean does
+        not depend on the batch size.
+        """
         if not self._totals or not reference.is_floating_point() or not reference.numel():
             return
         sides = [[reference], [candidate]]
@@ -235,12 +241,12 @@ def is_mask(values: Tensor) -> Tensor:
 
 
 def decibels(noise: float) -> float:
-    """The SQNR of that ratio of squared error to signal."""
+    """Converts a ratio of squared error to signal energy into an SQNR in dB."""
     return -10 * math.log10(noise) if noise else math.inf
 
 
 def shaped_like(tensor: Tensor, other: Tensor) -> Tensor:
-    """An eager `squeeze()` drops the batch axis of a lone sample, and an exported one keeps it."""
+    """Restores the batch axis, which an eager `squeeze()` drops from a batch of one sample."""
     lacks_batch_axis = (1, *tensor.shape) == other.shape or (1, *other.shape) == tensor.shape
     return tensor.reshape(other.shape) if lacks_batch_axis else tensor
 
@@ -254,7 +260,10 @@ def as_number(value: Any, metric: str) -> float:
 
 
 def _has_axis(tensor: Tensor, axis: int) -> bool:
-    """A vector has one value per sample, and so no channels."""
+    """Whether the tensor has this channel axis.
+
+    A vector has one value per sample, and no channels.
+    """
     return tensor.ndim > 1 and -tensor.ndim <= axis < tensor.ndim
 
 

@@ -37,7 +37,9 @@ def user_metrics(metrics: Sequence[plugins.Reference]) -> dict[str, plugins.Refe
         if isinstance(metric, str) and "." not in metric:
             if metric not in BUILT_IN_METRICS:
                 hint = did_you_mean(metric, BUILT_IN_METRICS)
-                raise InputError(f"unknown metric '{metric}'. {hint} Your own is a dotted path.")
+                raise InputError(
+                    f"unknown metric '{metric}'. {hint} For your own metric, give its dotted path."
+                )
             continue
         name = plugins.name_of(metric).strip("<>")
         # A function named like a column, such as the user's own `mse`, must not replace it.
@@ -50,7 +52,10 @@ def user_metrics(metrics: Sequence[plugins.Reference]) -> dict[str, plugins.Refe
 def bounds_of(
     thresholds: Mapping[str, Threshold], metrics: Sequence[plugins.Reference]
 ) -> dict[str, Bound]:
-    """Each threshold as a range. A plain number is a floor or a ceiling, as suits its metric."""
+    """Each threshold as a range.
+
+    A plain number is a minimum if higher is better, else a maximum.
+    """
     own = list(user_metrics(metrics))
     bounds = {}
     for name, threshold in thresholds.items():
@@ -64,7 +69,8 @@ def bounds_of(
             bounds[name] = threshold or Bound()
         elif name in own:
             raise InputError(
-                f"say which way '{name}' is bounded: {{min: {threshold}}} or {{max: {threshold}}}"
+                f"say whether the threshold on '{name}' is a minimum or a maximum: {{min: "
+                f"{threshold}}} or {{max: {threshold}}}"
             )
         else:
             bounds[name] = (

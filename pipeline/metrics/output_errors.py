@@ -1,6 +1,6 @@
-"""An output's error, with each channel and each sample on its own scale.
+"""An output's error, with each channel and each sample measured on its own scale.
 
-A pooled SQNR is that of the largest values: boxes in pixels hide scores that all rounded to zero.
+The largest values dominate a pooled SQNR: boxes in pixels hide scores that all became zero.
 """
 
 from __future__ import annotations
@@ -17,12 +17,14 @@ from pipeline.metrics.error_sums import ErrorSums, decibels, is_mask
 from pipeline.metrics.padding import Padding
 
 _RUINED_NOISE = 10 ** (-RUINED_DB / 10)
-_DEAD = 1e-12  # of the median channel's energy: what float32 leaves of a channel that is off
+_DEAD = 1e-12  # of the median channel's energy. float32 leaves this much in an unused channel
 _CONSTANT = 1e-10  # variance over energy
-# One of many channels falls this far under the output by chance, and further with few values.
+# One of many channels can fall this far below the whole output by chance, and further if it has few
+# values.
 _CHANCE_DB, _CHANCE_WITH_FEW_DB, _FEW_VALUES = 10.0, 25.0, 30
 _RARE_PEAK, _RARE_COUNT = 0.1, 4.0
-_STEADY = 0.2  # mean square over squared peak. A small quantity has more, a low probability less
+# mean square over squared peak. It is higher for a small quantity than for a rare event
+_STEADY = 0.2
 QUIET = 1 / 16  # of the mean energy
 _SAME_KIND = 1 / 100  # of the mean variation
 _LONG_AXIS, _SMOOTH_STEP = 32, 100.0  # the step is between neighbours' energies
@@ -31,7 +33,7 @@ SAMPLE_VALUES = 8  # fewer can all be near zero by chance
 
 
 def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
-    """In float64, with zeros where a side is not finite, or where both hold a mask's value."""
+    """Both tensors in float64, zeroed where either is not finite or both hold an attention mask."""
     reference, candidate = reference.double(), candidate.double()
     dropped = ~(reference.isfinite() & candidate.isfinite())
     dropped |= is_mask(reference) & is_mask(candidate)
@@ -41,7 +43,7 @@ def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]
 
 
 def channel_axes(shape: Sequence[int], usual: int | None) -> list[int]:
-    """The graph's own channel axis, and those where detectors put theirs."""
+    """The axes that may hold channels: the graph's own, axis 1, the last and the shortest."""
     if usual is None:
         return []
     axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
@@ -50,7 +52,7 @@ def channel_axes(shape: Sequence[int], usual: int | None) -> list[int]:
 
 
 class Channels:
-    """Sums for each position along one axis. It takes tensors that `without_masks` gave."""
+    """Sums for each position along one axis. Its tensors must come from `without_masks`."""
 
     def __init__(self, axis: int, count: int) -> None:
         self.axis, self.values = axis, 0
@@ -80,17 +82,20 @@ class Channels:
 
     @property
     def rare(self) -> Tensor:
-        """Probabilities that seldom rise, or stay low and uneven. They are judged together."""
+        """A mask of the probabilities that seldom rise, or stay low and uneven.
+
+        These are pooled.
+        """
         peaks = self.energy / self._high.square()  # how many values at the peak have that energy
         is_low = (self._high < _RARE_PEAK) & (peaks < _STEADY * self.values)
         return self._probabilities & ((peaks < _RARE_COUNT) | is_low)
 
     @property
     def levels(self) -> Tensor:
-        """The energy that each channel is judged by, and 0 where it carries no signal.
+        """The signal energy that each channel's error is compared with. It is 0 for a dead channel.
 
-        A logit that varies as the others do is small by chance, and so is a ReLU that is mostly
-        off. Neither is judged by less than a quiet channel's energy.
+        A logit that varies as much as the others can be small by chance, and so can a ReLU that is
+        mostly off. Their level is therefore at least QUIET times the mean level.
         """
         live, variation = self.carries_signal, self.variation
         levels = torch.where(self.rare, self.energy[self._probabilities & live].mean(), self.energy)
@@ -107,7 +112,7 @@ class Channels:
 
     @property
     def ruined(self) -> list[int]:
-        """Those that are ruined, and far worse than the output as a whole."""
+        """The channels that are under RUINED_DB, and also far worse than the output as a whole."""
         chance = _CHANCE_DB if self.values >= _FEW_VALUES else _CHANCE_WITH_FEW_DB
         by_chance = self.error.sum() / self.energy.sum() * 10 ** (chance / 10)
         is_ruined = (self.noise > by_chance.clamp_min(_RUINED_NOISE)) & ~self._tapering
@@ -121,7 +126,9 @@ class Channels:
 
     @property
     def _tapering(self) -> Tensor:
-        """Quiet positions of a long axis whose level changes smoothly, as a window's edges."""
+        """A mask of the quiet positions on a long, smooth axis, such as the ends of a windowed
+        sound.
+        """
         steps = self.energy[self.carries_signal].log().diff().abs()
         is_smooth = len(steps) >= _LONG_AXIS and bool(steps.max() < math.log(_SMOOTH_STEP))
         return (self.energy < QUIET * self.energy.mean()) & is_smooth
@@ -133,12 +140,12 @@ class Channels:
 
 @dataclass
 class OutputFigures:
-    """An SQNR is None where there is no error, or nothing to measure it on."""
+    """The error figures of one output. An SQNR is None if there is no error or no signal."""
 
     state: str
     sqnr_db: float | None = None
     nan_values: int = 0
-    changed_share: float | None = None  # of integers, but for the zeros of both sides
+    changed_share: float | None = None  # for integers, leaving out positions where both sides are 0
     variation_sqnr_db: float | None = None
     channel_axis: int | None = None
     worst_channel: int | None = None
@@ -154,7 +161,7 @@ class OutputErrors:
 
     def __init__(self, channel_axis: int | None, only_pooled: bool = False) -> None:
         self.pooled, self._only_pooled = ErrorSums(), only_pooled
-        self.is_unmatched = False  # the model lacks it, or gives it in another shape
+        self.is_unmatched = False  # the model lacks this output, or gives it in another shape
         self._nans = self._nonzero_integers = 0
         self._usual_axis = channel_axis
         self._channels: list[Channels] | None = None
@@ -197,7 +204,8 @@ class OutputErrors:
     def _add_samples(self, reference: Tensor, candidate: Tensor, indices: Sequence[int]) -> None:
         energy = reference.flatten(1).square().sum(1)
         noise = ((reference - candidate).flatten(1).square_().sum(1) / energy).where(energy > 0, 0)
-        if reference.min() >= 0 and reference.max() <= 1:  # low throughout: nothing was found
+        # probabilities that are all low mean that nothing was found
+        if reference.min() >= 0 and reference.max() <= 1:
             noise = noise.where(reference.flatten(1).amax(1) >= _RARE_PEAK, 0)
         self._ruined_samples += int((noise > _RUINED_NOISE).sum())
         if float(noise.max()) > self._worst_sample[0]:

@@ -1,6 +1,7 @@
-"""Leaves a batch's padded positions out of figures.
+"""Leaves a batch's padded positions out of error figures.
 
-Nothing reads what a model computes there, yet it can hold most of an output's error.
+Nothing reads what a model computes there, yet those positions can hold most of an output's error.
+Padding still counts in calibration and in tensor statistics, since it reaches the quantizers.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ _MASK_NAMES = ("attention_mask", "input_mask")  # a plain "mask" may be 1 at the
 
 
 class Padding:
-    """It acts on (samples, positions, features) tensors, also with the first two axes as one.
+    """Finds the padding in tensors of shape (samples, positions, features).
 
-    A (samples, n) tensor is left alone: n classes may by chance be as many as the positions.
+    The first two axes may also be merged. A (samples, n) tensor is left alone, because its n
+    classes could equal the number of positions by chance.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -30,14 +32,14 @@ class Padding:
         return mask.reshape(tensor.shape[:-1]).to(tensor.device)
 
     def dropped(self, tensor: Tensor) -> Tensor:
-        """With as many axes as before: all real positions become those of one sample."""
+        """The tensor without its padding. All real positions are joined into one sample."""
         mask = self.real_positions(tensor)
         if mask is None:
             return tensor
         return tensor[mask].unsqueeze(0) if tensor.ndim == 3 else tensor[mask]
 
     def zeroed(self, tensor: Tensor) -> Tensor:
-        """In its own shape, for energies by sample and for gradients."""
+        """The tensor with zeros at its padding, which keeps its shape and its gradients."""
         mask = self.real_positions(tensor)
         return tensor if mask is None else tensor.masked_fill(~mask.unsqueeze(-1), 0)
 
@@ -55,5 +57,6 @@ def _mask_of(batch: Batch) -> Tensor | None:
     if mask is None or mask.ndim != 2:
         return None
     is_real = mask == 1
-    is_usual = torch.equal(is_real, mask != 0) and is_real.any(1).all()  # or else it is added
+    # otherwise it is an additive mask
+    is_usual = torch.equal(is_real, mask != 0) and is_real.any(1).all()
     return is_real if is_usual and not is_real.all() else None

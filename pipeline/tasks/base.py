@@ -19,8 +19,10 @@ from pipeline.models.base import Model
 from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.evidence import Evidence, Outputs
 
-ALLOWED_DROP = 0.01  # of the task's score, in a model that ships
-FIND_THE_LAYERS = "In featuremap_similarity, start with the layers of lowest local SQNR."
+ALLOWED_DROP = 0.01  # the largest drop in the task's score that the decision `ship` allows
+FIND_THE_LAYERS = (
+    "To find the cause, look at the layers with the lowest local SQNR in `featuremap_similarity`."
+)
 
 
 def _mean(sums: Tensor) -> Tensor:
@@ -29,11 +31,12 @@ def _mean(sums: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Metric:
-    """A figure that streams: each sample gives a row of numbers, and the rows add up.
+    """A metric that is computed from sums, so that memory does not grow with the data.
 
-    `sums(predictions, targets)` gives a batch's rows, and `of_sums` turns their total into the
-    figure. By default that is the first sum over the second. The targets are the labels or,
-    without `needs_labels`, the reference's predictions.
+    `sums(predictions, targets)` returns a number or a row of numbers for each sample of a batch.
+    `of_sums` turns the total of those rows into the metric. By default it divides the first sum by
+    the second, and single numbers are averaged. The targets are the labels or, if `needs_labels` is
+    false, the reference's predictions. Set `is_share` for a metric from 0 to 1.
     """
 
     name: str
@@ -41,13 +44,13 @@ class Metric:
     of_sums: Callable[[Tensor], Any] = _mean
     needs_labels: bool = True
     higher_is_better: bool = True
-    is_share: bool = False  # so that it shows in percent and falls in points
-    bounds: tuple[float, float] = (0.0, 1.0)  # of a share
+    is_share: bool = False  # it is then shown in percent, and its drop in points
+    bounds: tuple[float, float] = (0.0, 1.0)  # the range of a share
 
 
 @dataclass(frozen=True)
 class Answer:
-    """What one model makes of one batch. The reference's is decoded once for all the others."""
+    """One model's outputs and predictions for one batch. The predictions are decoded once."""
 
     task: Task
     model: Model
@@ -57,7 +60,7 @@ class Answer:
 
     @property
     def output(self) -> Tensor:
-        """The scored one."""
+        """The output that is scored."""
         return self.outputs[self.task.paths[0]]
 
     @cached_property
@@ -66,43 +69,49 @@ class Answer:
 
 
 class Task:
-    """A subclass sets `metrics`. The first that needs labels is the task's score."""
+    """What a model's outputs mean: how to decode them, score them and train on them.
+
+    A subclass sets `metrics`, and overrides `decode`, `loss` and `ranked` as it needs. The first
+    metric that needs labels is the task's score, which decisions use. For a score that is not a
+    share, one point is 1% of the reference's value.
+    """
 
     name = ""
     metrics: Sequence[Metric] = ()
     # The metric whose drop is the share of predictions that changed. `ship` allows 5%.
     agreement: str | None = "agreement"
-    # True: its scorer's `doubts` and `ruins` replace the rules on the SQNR of the outputs it reads.
+    # If true, the scorer's `doubts` and `ruins` judge the outputs in `paths`, in place of the
+    # general rules on SQNR.
     has_own_rules = False
-    loss_name: str | None = None  # in summaries. None: the task's name
-    has_loss = True  # on labels
-    needs_labels = True  # or else its score and its loss take their targets from the inputs
-    has_large_outputs = False  # their error is only pooled: channels and samples would take copies
-    reruns_model = False  # `predict` needs more of the model than a batch's outputs
+    loss_name: str | None = None  # the name of the loss in summaries. None: the task's name
+    has_loss = True  # whether it has a loss on labels
+    needs_labels = True  # if false, its score and its loss take their targets from the inputs
+    has_large_outputs = False  # if true, error is not measured by channel or sample, to save memory
+    reruns_model = False  # whether `predict` runs the model again
     harm = "noise"  # what `probe` predicts: the error's share of the outputs' energy
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them
 
-    # These are known once it is set up.
+    # These are set by `choose_task` and `set_up`.
     evidence: Evidence
-    paths: Sequence[str] = ()  # of the outputs that it reads, the scored one first
-    unused: Collection[str] = ()  # by-products, whose error is shown and never held against it
+    paths: Sequence[str] = ()  # the paths of the outputs that it reads, the scored one first
+    unused: Collection[str] = ()  # outputs whose error is shown, but does not count in decisions
     notes: Sequence[str] = ()  # what it assumed
     why = "it was asked for"
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
-        """Why `auto` should choose this task, if it should. It may raise UnclearError."""
+        """The reason why `auto` should choose this task, or None. It may raise UnclearError."""
         return None
 
     def set_up(self, evidence: Evidence) -> None:
-        """Learns the model's layout. Raises InputError where the outputs or labels do not fit."""
+        """Inspects the model's outputs. Raises InputError if they or the labels do not fit."""
 
     def decode(self, output: Tensor, batch: Batch) -> Any:
         """The predictions in a batch's output, as the metrics take them."""
         return output
 
     def predict(self, answer: Answer) -> Any:
-        """As `decode`, for a task that reads several outputs, or runs the model again."""
+        """Like `decode`, for a task that reads several outputs or runs the model again."""
         return self.decode(answer.output, answer.batch)
 
     def targets(self, batch: Batch) -> Any:
@@ -110,7 +119,7 @@ class Task:
         return batch.labels
 
     def metric_inputs(self, answer: Answer) -> tuple[Any, Any]:
-        """A batch's part of what a user's metric gets: tensors or lists, and None for no labels."""
+        """The outputs and labels that a user's metric gets for a batch. The labels may be None."""
         return Padding(answer.batch).zeroed(answer.output), answer.batch.labels
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
@@ -118,20 +127,20 @@ class Task:
         raise InputError(f"the task '{self.name}' has no loss. Set `loss`.")
 
     def batch_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        """As `loss`, for a task that reads several outputs, or more of the batch."""
+        """Like `loss`, for a task that reads several outputs or other parts of the batch."""
         return self.loss(outputs[self.paths[0]], self.targets(batch))
 
     def ranked(self, output: Tensor, batch: Batch) -> Tensor:
-        """What counts of an output: layers are ranked by the SQNR of this. It needs gradients."""
+        """The part of an output whose SQNR ranks the layers. It must be differentiable."""
         return output
 
     def ranked_outputs(
         self, outputs: Outputs, expected: Outputs, batch: Batch
     ) -> dict[str, Tensor]:
-        """As `ranked`, for a task that reads several outputs, or goes by the reference's.
+        """Like `ranked`, for a task that reads several outputs or needs the reference's outputs.
 
-        They have not been `paired`. Each keeps its path and its number of axes.
-        QAT minimises their error.
+        The outputs have not gone through `paired`. Each result must keep its path and its number of
+        axes. QAT minimises the error of these results.
         """
         return {
             path: self.ranked(it, batch) if path in self.paths[:1] else it
@@ -139,8 +148,10 @@ class Task:
         }
 
     def probe(self, outputs: Outputs, batch: Batch, draw: torch.Generator) -> tuple[Tensor, float]:
-        """A random number to differentiate, and a total. With g its gradient at any value, an
-        error e there is predicted to do the `harm` (g·e)² over the total, both summed over batches.
+        """A random projection of the outputs to backpropagate, and a normalising total.
+
+        If g is the projection's gradient at a tensor, an error e in that tensor is predicted to do
+        the `harm` (g·e)² / total, with both parts summed over the batches.
         """
         counted = {path: outputs[path] for path in self.counted if path in outputs} or outputs
         own = {path: it.detach() for path, it in counted.items()}
@@ -150,7 +161,7 @@ class Task:
         return (values * signs).sum(), float(values.detach().square().sum())
 
     def harm_done(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
-        """What `probe` predicts, measured: a batch's part, before it is divided by the total."""
+        """Measures the harm that `probe` predicts for one batch, not divided by the total."""
         paths = [path for path in self.counted if path in expected and path in found]
         sides = ({path: side[path] for path in paths} for side in (expected, found))
         one, other = (self.ranked_outputs(side, expected, batch) for side in sides)
@@ -158,20 +169,20 @@ class Task:
         return sum(float(Padding(batch).zeroed(it).double().square().sum()) for it in errors)
 
     def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
-        """Each channel of an output is judged on its own scale. None: they count only together."""
+        """The axis along which each channel is judged on its own scale. None pools the channels."""
         return graph.output_channel_axis(path)
 
     def ranked_axis(self, graph: LayerGraph, path: str) -> int | None:
-        """As `channel_axis`, of what `ranked_outputs` gives."""
+        """Like `channel_axis`, for the results of `ranked_outputs`."""
         return self.channel_axis(graph, path)
 
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
-        """Both sides with like in the place of like, so that their error can be measured."""
+        """Both models' outputs, reordered so that matching items line up for comparison."""
         return expected, found
 
     @property
     def pairs_outputs(self) -> bool:
-        """Whether its outputs' error is that of what `paired` makes of them."""
+        """Whether this task reorders outputs in `paired`."""
         return type(self).paired is not Task.paired
 
     def scorer(self) -> Scorer:
@@ -179,7 +190,7 @@ class Task:
 
     @property
     def counted(self) -> list[str]:
-        """The outputs whose error ranks layers: all float ones or, without any, the others."""
+        """The outputs whose error ranks layers: the float outputs, or all if none is float."""
         outputs = self.evidence.outputs
         if self.evidence.asked is not None:
             return list(self.paths)
@@ -202,7 +213,7 @@ class Scorer:
         self._sums: dict[str, Tensor] = {}
 
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
-        """`groups` has a number for each sample, by which intervals leave samples out."""
+        """Adds a batch. `groups` gives each sample's group for the jackknife."""
         batch = own.batch
         self.samples += len(batch)
         for metric in self.task.metrics:
@@ -218,7 +229,10 @@ class Scorer:
                 )
 
     def scores(self, groups: Sequence[int]) -> list[Score]:
-        """Once all batches are in. `groups` are those that hold samples."""
+        """The scores, after the last batch.
+
+        `groups` lists the jackknife groups that are not empty.
+        """
         scores = []
         for it in self.task.metrics:
             score = Score(it.name, it.higher_is_better, it.is_share, it.needs_labels, it.bounds)
@@ -231,19 +245,19 @@ class Scorer:
         return scores
 
     def columns(self) -> Row:
-        """More for the model's row of `scores`."""
+        """Extra columns for the model's row of the table `scores`."""
         return {}
 
     def doubts(self) -> Iterator[str]:
-        """What speaks against the model, although its figures may be good."""
+        """Reasons to give the model the decision `check`, even if its metrics are good."""
         return iter(())
 
     def ruins(self) -> Iterator[str]:
-        """What rejects the model where no task score vouches for it."""
+        """Reasons to reject the model. They apply only if there is no task score on labels."""
         return iter(())
 
     def unsettled(self) -> list[Objection] | None:
-        """Why these samples are too few to tell. None leaves that to the usual rules."""
+        """Objections that the samples are too few to decide. None applies the general rules."""
         return None
 
     def findings(self, model: str, reference: str) -> Iterator[Finding]:
@@ -251,7 +265,10 @@ class Scorer:
 
 
 def score_of(score: Score, sums: Tensor, of_sums: Callable[[Tensor], Any], samples: int) -> Score:
-    """Fills a score in, from sums of shape (groups, this model and the reference, ...)."""
+    """Computes a score and its intervals from sums of shape (groups, 2, ...).
+
+    Axis 1 has this model's sums and then the reference's.
+    """
     total = sums.sum(0)
 
     def without(side: int, group: int | None) -> float:

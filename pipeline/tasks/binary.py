@@ -50,7 +50,7 @@ class Binary(Classification):
         return self.threshold.answers(output).flatten()
 
     def targets(self, batch: Batch) -> Tensor | None:
-        """A soft label stands for the likelier answer."""
+        """The labels as 0 or 1. A soft label counts as the likelier answer."""
         if (labels := batch.labels) is None:
             return None
         return as_indices(labels if is_whole(labels) else labels.round())
@@ -64,7 +64,7 @@ class Binary(Classification):
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         if labels.numel() != output.numel():
             raise InputError(
-                f"labels of shape {list(labels.shape)} are not one for each value of an output "
-                f"of shape {list(output.shape)}"
+                f"the labels have shape {list(labels.shape)}, but the loss needs one for each "
+                f"value of the output, which has shape {list(output.shape)}"
             )
         return self.threshold.loss(output, labels.reshape(output.shape))

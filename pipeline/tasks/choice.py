@@ -24,7 +24,7 @@ def choose_task(option: Any, evidence: Evidence) -> Task:
 
 
 def settings_of(option: Any) -> dict[str, Any] | None:
-    """What was given beside a built-in task's name. Other settings give other figures."""
+    """The settings given with a built-in task's name. Reports keep them, as they change figures."""
     is_named = (
         isinstance(option, Mapping) and option.get("name") in TASKS and "_target_" not in option
     )
@@ -32,7 +32,7 @@ def settings_of(option: Any) -> dict[str, Any] | None:
 
 
 def _guessed(evidence: Evidence, otherwise: str | None) -> Task:
-    """The first in `TASKS` that has a reason."""
+    """The first task in `TASKS` whose `guess` recognises the model and its data."""
     try:
         for path in TASKS.values():
             if why := (kind := plugins.locate(path)).guess(evidence):

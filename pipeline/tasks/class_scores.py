@@ -1,6 +1,6 @@
-"""Tells class scores from other outputs where there are no labels.
+"""Tells class scores from other outputs when there are no labels.
 
-The argmax of an embedding or of a box means nothing, and their shapes may be a classifier's.
+An embedding or a box can have the same shape as class scores, but its argmax means nothing.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ _LAYER_NAME = re.compile(r"classif|logits|lm_head", re.IGNORECASE)
 _IMAGENET_CLASSES = (1000, 1001, 21841, 21843)
 _SAMPLES, _DENSE_SAMPLES, _LEAST_ROWS, _MOST_ROWS = 32, 4, 12, 4096
 _FEW_CLASSES = 4  # among so few, no value can stand out
-_BELOW_ZERO = 0.1  # of the highest value. Logits reach lower, and amounts with spikes do not
+_BELOW_ZERO = 0.1  # of the highest value. Logits go lower than this, and spiky amounts do not
 _LEAD, _OPPOSED, _SURE = 2.5, 0.25, 0.6
 
 
 def sign_of_classes(evidence: Evidence) -> str | None:
-    """What shows that the scored output holds class scores, if anything does."""
+    """The reason to believe that the scored output holds class scores, or None."""
     output, facts, reading = evidence.output, evidence.facts, evidence.data.source.reading
     if not output.is_floating_point():
         return "the output holds whole numbers"
     axis = evidence.axis_of(output, None)
     count, name = output.shape[axis], evidence.names[evidence.path]
     if evidence.class_axis is None and ending(evidence, evidence.path) == "sigmoid":
-        return None  # each value stands alone, so which is highest may mean nothing
+        return None  # each value is independent, so the argmax may mean nothing
     if evidence.class_axis is not None or (reading and reading.classes is not None):
         return "its classes were given"
     architectures = getattr(facts.config, "architectures", None) or ()
@@ -51,7 +51,7 @@ def sign_of_classes(evidence: Evidence) -> str | None:
 
 
 def sign_in_values(rows: Tensor) -> str | None:
-    """`rows` has one prediction's values in each row."""
+    """The reason why these values look like class scores, or None. Each row is one prediction."""
     rows = rows[rows.isfinite().all(1)].double()
     if not len(rows):
         return None

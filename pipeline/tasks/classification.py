@@ -49,7 +49,7 @@ class Classification(Task):
         return likeliest(output, self.axis(output, batch))
 
     def targets(self, batch: Batch) -> Tensor | None:
-        """Class indices. A soft label stands for its likeliest class."""
+        """The labels as class indices. A soft label counts as its likeliest class."""
         if (labels := self._labels(batch)) is None:
             return None
         output = self.evidence.outputs[self.paths[0]]
@@ -61,7 +61,10 @@ class Classification(Task):
         )
 
     def _labels(self, batch: Batch) -> Tensor | None:
-        """transformers takes a causal model's own tokens as its labels, and shifts them itself."""
+        """The labels, shifted to the next token if they are a causal model's own input ids.
+
+        transformers takes such labels unshifted, and shifts them itself.
+        """
         labels, ids = batch.labels, batch.inputs[0]
         if labels is None or labels.ndim != 2 or labels.shape != ids.shape:
             return labels
@@ -82,7 +85,7 @@ class Classification(Task):
         return _why_no_classes(output, batch.labels, self.axis(output, batch))
 
     def counted_places(self, answer: Answer) -> Tensor:
-        """Which of the predictions count: not those for padding."""
+        """A mask of the predictions that count, which are those that are not at padding."""
         real, output = Padding(answer.batch).real_positions(answer.output), answer.output
         is_last = real is not None and not (self.axis(output, answer.batch) + 1) % output.ndim
         if real is not None and is_last and real.shape == answer.predictions.shape:
@@ -118,7 +121,7 @@ class Classification(Task):
         )
 
     def cross_entropy(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """The classes are on axis 1."""
+        """The mean loss of scores that have their classes on axis 1."""
         if self._are_probabilities:
             scores = (scores + FLOOR / scores.shape[1]).log()
         if labels.shape == scores.shape:
@@ -138,7 +141,7 @@ class Classification(Task):
 
 
 def likeliest(output: Tensor, axis: int) -> Tensor:
-    """Argmax alone would take a NaN for the winner."""
+    """The argmax, or NAN_CLASS where a score is NaN. A plain argmax would pick the NaN."""
     if not output.is_floating_point():
         return output
     best = output.max(axis)
@@ -146,7 +149,7 @@ def likeliest(output: Tensor, axis: int) -> Tensor:
 
 
 def _misfit(evidence: Evidence, labels: Tensor, axis: int) -> str | None:
-    """Why labels of whole numbers may not be this output's classes."""
+    """The reason why these integer labels cannot be this output's classes, or None."""
     output = evidence.output
     count = output.shape[axis] if output.is_floating_point() else 1
     if are_distributions(labels, output, axis):

@@ -1,4 +1,4 @@
-"""Tells logits from probabilities by the model's last operations, and what follows from that."""
+"""Tells logits from probabilities by the model's last operations, and thresholds either."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ _SQUASHES = re.compile(r"(?<!log)(?<!log_)(sigmoid|softmax)")
 # After these a logit is still a logit, and a probability a probability.
 _KEEPS = re.compile(r"upsampl|interpolat|resize|pool|mean|sum|a?max$|cat|stack|mul|div|quant")
 _KEEPING_KINDS = (Kind.MOVE, Kind.IDENTITY, Kind.ADD)
-_ROUNDING = 0.01  # by which a quantized probability may pass 0 or 1
+_ROUNDING = 0.01  # how far a quantized probability may lie outside 0 to 1
 _LEAST_VALUES = 8
 _SAMPLES_RUN, _DENSE_SAMPLES_RUN = 64, 4
-_EXPLAINED = 0.3  # of the variance of 0s and 1s. Logits, read as values, explain next to none
-FLOOR = 2e-3  # of a probability in a loss, which bounds the gradient where it rounds to 0
+_EXPLAINED = 0.3  # share of the labels' variance. Raw logits explain almost none of it
+FLOOR = 2e-3  # the least probability in a loss, which bounds the gradient at 0
 
 
 def ending(evidence: Evidence, path: str) -> str | None:
-    """`sigmoid`, `softmax` or `logits`. None where the graph does not say and values could be any.
+    """What an output holds: `sigmoid`, `softmax`, `logits`, or None if that cannot be told.
 
-    Values only ever rule probabilities out: logits may lie from 0 to 1 by chance.
+    Values can only rule probabilities out, since logits may lie between 0 and 1 by chance.
     """
     values = evidence.outputs[path].float().nan_to_num(0.5)
     if ((values - 0.5).abs() > 0.5 + _ROUNDING).any():
@@ -53,7 +53,7 @@ def ending(evidence: Evidence, path: str) -> str | None:
 
 
 def gives_the_labels(evidence: Evidence, after: Callable[[Tensor], Tensor] = torch.clone) -> bool:
-    """Whether the output is near the labels themselves, as training on squared error leaves it."""
+    """Whether the output is close to the labels themselves, as after training on squared error."""
     columns = []
     for batch in evidence.spread(_SAMPLES_RUN, _DENSE_SAMPLES_RUN):
         if (labels := batch.labels) is None:
@@ -71,7 +71,8 @@ def gives_the_labels(evidence: Evidence, after: Callable[[Tensor], Tensor] = tor
 def unknown_ending(task: str) -> str:
     return (
         "the graph does not show whether the output holds logits or probabilities. Set "
-        f"'task={{name:{task},from_logits:false}}', or true"
+        f"'task={{name:{task},from_logits:false}}' for probabilities, or from_logits:true for "
+        "logits"
     )
 
 
@@ -95,7 +96,7 @@ class Threshold:
 
     @property
     def value(self) -> float:
-        """On the output's own scale."""
+        """The threshold on the output's scale: a logit or a probability."""
         own = torch.tensor(self.probability, dtype=torch.float64)
         return float(own.logit() if self.from_logits else own)
 
@@ -111,7 +112,9 @@ class Threshold:
         known = targets >= 0
         output, targets = output[known], targets[known].to(output.dtype)
         if (targets > 1).any():
-            raise InputError(f"a label is {targets.max():g}, but a yes or a no is 1 or 0")
+            raise InputError(
+                f"a label is {targets.max():g}, but the label of a yes or a no must be 1 or 0"
+            )
         if not self.from_logits:
             output = (FLOOR + (1 - 2 * FLOOR) * output.clamp(0, 1)).logit()
         total = functional.binary_cross_entropy_with_logits(output, targets, reduction="sum")

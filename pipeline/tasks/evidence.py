@@ -21,7 +21,7 @@ _LABELS_SURVEYED, _LABEL_VALUES_SURVEYED = 256, 2**22
 
 
 class UnclearError(Exception):
-    """The evidence fits several tasks. The message says why, and what `task` could be."""
+    """The task cannot be detected. The message says why, and which `task` to try."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Evidence:
 
     @cached_property
     def labels(self) -> Tensor | None:
-        """Of samples from all over the data, since one batch may lack most values."""
+        """The labels of samples from across the data, since one batch may miss most values."""
         if (first := self.batch.labels) is None:
             return None
         count = max(1, min(_LABELS_SURVEYED, _LABEL_VALUES_SURVEYED // max(first[0].numel(), 1)))
@@ -65,14 +65,17 @@ class Evidence:
         )
 
     def spread(self, samples: int, if_dense: int, width: int = 1) -> Data:
-        """From all over the data, which may be sorted. A prediction has `width` values."""
+        """About `samples` samples from across the data, which may be sorted.
+
+        `if_dense` is the number to take where each sample gives many predictions of `width` values.
+        """
         is_dense = self.output.numel() > samples * width * len(self.batch)
         step = max(1, self.data.samples // (if_dense if is_dense else samples))
         return self.data.only(self.data.indices[::step])
 
     @cached_property
     def path(self) -> str:
-        """Of the output that is scored, unless the task knows better."""
+        """The path of the output to score, unless the task chooses another."""
         first = next((path for path, it in self.outputs.items() if it.ndim), None)
         return next(it for it in (self.asked, first, *self.outputs) if it is not None)
 
@@ -92,16 +95,16 @@ class Evidence:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        """A graph has lost its config, but the data was prepared with it.
+        """The model's config and preprocessing. For a graph, those that the data was prepared with.
 
-        It may be that of `data.preprocess`, which can name the body of a model with another head.
+        Those may come from `data.preprocess`, which can name the same network with another head.
         """
         reading = self.data.source.reading
         own, of_data = facts_of(self.model, None), reading.facts if reading else None
         return own if own.config or own.timm_config or of_data is None else of_data
 
     def has_head(self, *endings: str) -> bool:
-        """Whether the name of its transformers class ends so."""
+        """Whether the name of the model's transformers class has one of these endings."""
         named = getattr(self.facts.config, "architectures", None) or ()
         return any(it.endswith(endings) for it in (type(self.facts.module).__name__, *named))
 

@@ -1,4 +1,4 @@
-"""What labels are by their shapes and values, which is what `auto` goes by."""
+"""Tells what kind of labels the data has from their shapes and values, for `task=auto`."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ def is_whole(labels: Tensor) -> bool:
 
 
 def as_indices(labels: Tensor) -> Tensor:
-    """NaN becomes a label to skip."""
+    """The labels as integers. NaN becomes −1, which is skipped."""
     return (labels.nan_to_num(-1) if labels.is_floating_point() else labels).long()
 
 
 def is_one_for_each(labels: Tensor, output: Tensor) -> bool:
-    """Whether they have the same shape but for axes of length 1, or one is flat."""
+    """Whether there is one label for each output value, ignoring flattening and unit axes."""
     one, other = ([n for n in it.shape[1:] if n != 1] for it in (labels, output))
     is_flat = min(len(one), len(other)) == 1
     return labels.numel() == output.numel() and (one == other or is_flat)
 
 
 def are_distributions(labels: Tensor, output: Tensor, axis: int) -> bool:
-    """Soft or one-hot labels, which share 1 among the classes."""
+    """Whether the labels are soft or one-hot: non-negative, and adding up to 1 over the classes."""
     if labels.shape[1:] != output.shape[1:] or output.ndim < 2 or output.shape[axis] < 2:
         return False
     is_summed = (labels.double().sum(axis) - 1).abs() < _SUM_ERROR
@@ -37,7 +37,7 @@ def are_distributions(labels: Tensor, output: Tensor, axis: int) -> bool:
 
 
 def are_soft_labels(evidence: Evidence, axis: int) -> bool:
-    """Shares that a model gives as they are, with no softmax, are a regression's targets."""
+    """Whether the labels are soft classes. If the raw output is near them, it is a regression."""
     if evidence.labels is None or not are_distributions(evidence.labels, evidence.output, axis):
         return False
     return ending(evidence, evidence.path) != "logits" or not gives_the_labels(evidence)
@@ -49,7 +49,7 @@ def are_yes_or_no(evidence: Evidence, task: str) -> bool:
     if labels is None or not is_whole(labels):
         return False
     values = set(labels[labels == labels].unique().tolist())
-    marks = {it for it in values if it < 0}  # of labels to skip
+    marks = {it for it in values if it < 0}  # negative values mark labels to skip
     if not values - marks or values - marks - {0, 1} or len(marks) > 1:
         return False
     if not output.is_floating_point():
@@ -58,13 +58,14 @@ def are_yes_or_no(evidence: Evidence, task: str) -> bool:
         raise UnclearError(unknown_ending(task))
     if found != "logits":
         return True
-    may_be_scale = labels[0].numel() == 1 or 0 not in values  # as from bad to good
+    # −1, 0 and 1 may be a rating from bad to good
+    may_be_scale = labels[0].numel() == 1 or 0 not in values
     is_scale = may_be_scale and labels.is_floating_point() and marks == {-1}
     return not is_scale and not gives_the_labels(evidence)
 
 
 def are_levels(output: Tensor) -> bool:
-    """Whether its integers are an image's shades or quantized scores, too varied to be classes."""
+    """Whether an integer output is too varied to be classes, as pixels or quantized scores are."""
     if output.dtype not in (torch.uint8, torch.int8) or not output.ndim or not output.numel():
         return False
     most = min(_MOST_CLASSES_IN_A_SAMPLE, output[0].numel() / 2)
@@ -72,7 +73,7 @@ def are_levels(output: Tensor) -> bool:
 
 
 def problem_type(evidence: Evidence) -> str | None:
-    """What a transformers config says that the head was trained for, if this is that head."""
+    """The `problem_type` of a transformers config, if the scored output comes from that head."""
     config, output = evidence.facts.config, evidence.output
     stated = getattr(config, "problem_type", None)
     is_head = stated or (

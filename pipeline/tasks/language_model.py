@@ -22,16 +22,17 @@ from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.base import Answer, Scorer, Task
 from pipeline.tasks.evidence import Evidence, Outputs
 
-_CHUNK = 1 << 18  # logits, which stay in the processor's cache
-_TAIL = 0.01  # of the tokens lie above kl_p99
-# The KL, and the share by which perplexity rises. On the model's own text the two are about equal.
+_CHUNK = 1 << 18  # this many logits are processed at once, so that they stay in the CPU's cache
+_TAIL = 0.01  # the share of the tokens that lie above kl_p99
+# These limits apply to the KL and to the relative rise in perplexity. On text that the model could
+# have written, the two are about equal.
 _ALLOWED, _DOUBTED, _RUINOUS = ALLOWED_KL, 0.1, 0.2
 _LEAST_TOKENS, _LEAST_WINDOWS = 1000, 4
 _MORE_TEXT = (
     "Score it on more held-out text, with a longer file or a higher data.limit. 16 windows of "
     "512 tokens (35 KB) usually settle it."
 )
-_DRIFT = 0.1  # of a KL, between two roundings that are equally good
+_DRIFT = 0.1  # the relative difference in KL between two equally good quantizations
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Tokens:
 
     top: Tensor
     surprise: Tensor  # minus the log of the next token's probability
-    is_real: Tensor  # and no padding
+    is_real: Tensor  # false at padding
     has_next: Tensor
     kl: Tensor | None = None  # from the reference, once `divergences` has worked it out
 
@@ -56,7 +57,7 @@ class LanguageModel(Task):
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
-        """Labels ask for a score against them, which the tasks of classes give."""
+        """Chosen only without labels. With labels, a classification task scores against them."""
         is_causal = evidence.facts.is_causal or getattr(evidence.model, "cache_names", None)
         if not is_causal or evidence.batch.labels is not None:
             return None
@@ -94,7 +95,9 @@ class LanguageModel(Task):
         return functional.cross_entropy(logits.flatten(0, 1), wanted, ignore_index=-1)
 
     def ranked(self, output: Tensor, batch: Batch) -> Tensor:
-        """The roots of the probabilities, scaled so that a small mean squared error is the KL."""
+        """The square roots of the probabilities, scaled so that their mean squared error
+        approximates the KL.
+        """
         return output.log_softmax(-1).add(math.log(2 * output.shape[-1])).div_(2).exp_()
 
     def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
@@ -104,8 +107,10 @@ class LanguageModel(Task):
         return TokenScorer(self)
 
     def probe(self, outputs: Outputs, batch: Batch, draw: torch.Generator) -> tuple[Tensor, float]:
-        """The gradient at the logits has half the softmax's Fisher information as its covariance,
-        and that is the KL of a small error."""
+        """Projects the logits so that the squared gradient predicts the KL of a small error.
+
+        The gradient's covariance at the logits is half the softmax's Fisher information.
+        """
         logits, padding = outputs[self.paths[0]], Padding(batch)
         noise = torch.empty(logits.shape)
         for part, own in zip(_chunks(logits), _chunks(noise), strict=True):
@@ -122,7 +127,10 @@ class LanguageModel(Task):
 
 
 class TokenScorer(Scorer):
-    """Its intervals leave out whole windows, since the tokens of one go together."""
+    """Scores a language model.
+
+    Its intervals leave out whole windows, whose tokens are correlated.
+    """
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -154,14 +162,14 @@ class TokenScorer(Scorer):
 
     def ruins(self) -> Iterator[str]:
         if ((kl := self._found["kl"]).low or 0) > _RUINOUS:
-            yield f"its KL is {kl.value:.3g}, and over {_RUINOUS:g} beyond doubt"
+            yield f"its KL is {kl.value:.3g}, which is clearly over {_RUINOUS:g}"
         if self._least_rise > _RUINOUS:
             yield f"its perplexity rises by over {_RUINOUS:.0%}"
 
     def unsettled(self) -> list[Objection]:
         tokens, kl = self.columns()["tokens"], self._found["kl"]
         if tokens < _LEAST_TOKENS or self.samples < _LEAST_WINDOWS:
-            why = f"it takes {_LEAST_TOKENS:,} at least, in {_LEAST_WINDOWS} windows or more"
+            why = f"at least {_LEAST_TOKENS:,} are needed, in {_LEAST_WINDOWS} windows or more"
         elif (kl.high or 0) > _DOUBTED >= (kl.value or 0):
             why = f"a KL of {_DOUBTED:g} is not ruled out"
         else:
@@ -176,8 +184,8 @@ class TokenScorer(Scorer):
                 code="score_drop",
                 severity="warning",
                 model=model,
-                message=f"perplexity is {it.value:.4g}, and {it.reference_value:.4g} for "
-                f"{reference}",
+                message=f"perplexity is {it.value:.4g}, which is worse than the "
+                f"{it.reference_value:.4g} of {reference}",
                 advice="Give more bits to the layers that `sensitivity` ranks first.",
             )
 
@@ -187,7 +195,10 @@ class TokenScorer(Scorer):
 
     @property
     def _least_rise(self) -> float:
-        """Perplexity is far noisier than the KL, so only what is beyond doubt counts against it."""
+        """The relative rise in perplexity at the low end of its interval.
+
+        Perplexity is far noisier than the KL, so only a clear rise counts.
+        """
         it = self._found["perplexity"]
         return (it.drop_low or 0) / (it.reference_value or 1)
 
@@ -212,7 +223,8 @@ class TokenScorer(Scorer):
         else:
             tail = replace(tail, value=top, reference_value=0.0, drop=top)
             if share.low is not None and share.high is not None:
-                # Woodruff's interval: the quantiles at the ends of that of the share above it.
+                # Woodruff's interval: the quantiles at both ends of the interval of the share above
+                # it.
                 margin = share.high - (share.value or 0)
                 ends = np.quantile(every, np.clip(1 - _TAIL + np.array([-margin, margin]), 0, 1))
                 tail = _of_divergence(tail, *ends.tolist())
@@ -239,7 +251,7 @@ def token_kl(expected: Tensor, found: Tensor) -> Tensor:
 
 
 def divergences(own: Answer, reference: Answer) -> Tensor:
-    """`token_kl`, worked out once for the scores and the worst samples."""
+    """`token_kl` for a batch, cached so that the scores and the worst samples share it."""
     tokens: Tokens = own.predictions
     if own is reference:
         return torch.zeros_like(tokens.surprise)
@@ -249,14 +261,14 @@ def divergences(own: Answer, reference: Answer) -> Tensor:
 
 
 def _chunks(values: Tensor, logits: Tensor | None = None) -> Iterator[Tensor]:
-    """A few positions at a time."""
+    """Splits the values into chunks of a few positions."""
     rows = -(-_CHUNK // (values if logits is None else logits).shape[-1])
     for part in values.detach().flatten(0, 1).split(rows):
         yield part.float() if part.is_floating_point() else part
 
 
 def _following(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Each position's next token, whether it is no padding, and whether it has a next token."""
+    """For each position: the next token, whether it is not padding, and whether a token follows."""
     ids = batch.token_ids.to(logits.device, torch.long)
     is_real = Padding(batch).real_positions(logits)
     is_real = torch.ones_like(ids, dtype=torch.bool) if is_real is None else is_real
@@ -265,14 +277,18 @@ def _following(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _of_divergence(score: Score, low: float | None, high: float | None) -> Score:
-    """It is never negative, and the reference's is 0."""
+    """Sets a KL's intervals. A KL is never negative, and the reference's is 0."""
     low = low and max(low, 0.0)
-    tolerance = _DRIFT * (score.value or 0) + 1e-6  # float32 leaves that much
+    # the constant allows for float32's rounding error
+    tolerance = _DRIFT * (score.value or 0) + 1e-6
     return replace(score, low=low, high=high, drop_low=low, drop_high=high, tolerance=tolerance)
 
 
 def _perplexity(logs: Score) -> Score:
-    """From its logarithm. The drop's interval is that of the ratio to the reference's."""
+    """Converts a score of log-perplexity to perplexity.
+
+    The drop's interval comes from the ratio to the reference.
+    """
     found = {key: _exp(getattr(logs, key)) for key in ("value", "low", "high", "reference_value")}
     for key in ("drop", "drop_low", "drop_high"):
         ratio, before = _exp(getattr(logs, key)), found["reference_value"]

@@ -41,7 +41,7 @@ class Matches:
         return totals
 
     def by_group(self, classes: Sequence[int], groups: Sequence[int]) -> Tensor:
-        """Of shape (groups, predicted or target or both, classes)."""
+        """The counts, in shape (groups, 3, classes). Axis 1 is predicted, target, and both."""
         places = {key: place for place, key in enumerate(classes)}
         table = torch.zeros(GROUPS, 3, len(classes), dtype=torch.float64).numpy()
         for kind, counter in enumerate(self._counts):
@@ -52,7 +52,7 @@ class Matches:
 
     @property
     def kappa(self) -> float | None:
-        """Cohen's: 1 when all are equal, and 0 for a guess, or for one answer to everything."""
+        """Cohen's kappa: 1 for full agreement, and 0 for guessing or for a constant answer."""
         chance = self._hits_by_chance() / self.total
         return None if chance == 1 else (self.share - chance) / (1 - chance)
 

@@ -1,4 +1,4 @@
-"""A logit or a probability for each tag, any number of which may hold for a sample."""
+"""Multi-label classification: a logit or a probability for each tag, and any number of tags."""
 
 from __future__ import annotations
 
@@ -67,7 +67,10 @@ class Multilabel(Binary):
             )
 
     def _tags(self, batch: Batch) -> Tensor | None:
-        """Where each sample has one tag, the data gives its index."""
+        """The labels as a 0 or a 1 for each tag.
+
+        The data gives an index if samples have one tag each.
+        """
         labels, output = batch.labels, self.evidence.outputs[self.paths[0]]
         if labels is not None and output.shape[-1] == 1 and labels.ndim == output.ndim - 1:
             return labels[..., None]
@@ -106,7 +109,7 @@ class Multilabel(Binary):
 
 class _TagMatches(Matches):
     def _hits_by_chance(self) -> float:
-        """Each tag is a question of its own."""
+        """The expected number of chance matches, with each tag as a separate yes-or-no question."""
         predicted, target, _ = self.by_class()
         return sum(
             count * target[key] / (target[key] + target[key ^ 1])
@@ -116,7 +119,7 @@ class _TagMatches(Matches):
 
 
 class _Tags(Predictions):
-    """The no of tag n is counted as class 2n, and its yes as class 2n + 1."""
+    """Counts a no for tag n as class 2n, and a yes as class 2n + 1."""
 
     matches = _TagMatches
     unit = "tag"
@@ -144,4 +147,4 @@ class _Tags(Predictions):
         return False
 
     def _check_shift(self) -> None:
-        """Tags have no order to be off in."""
+        """Tags cannot be off by one, so there is nothing to check."""

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from pipeline.tasks.classification import Classification
 
 _GUESSING_KAPPA, _GUESSING_LABELS = 0.05, 30
-_LEAST_KAPPA = 0.8  # where one class is common, always answering it agrees often
-_COMMON_CLASS = 20  # predictions of the reference
+_LEAST_KAPPA = 0.8  # if one class is common, always predicting it gives a high agreement
+_COMMON_CLASS = 20  # a class is common if the reference predicts it this often
 _SHIFT_HITS = 8  # fewer may fit shifted labels by chance
 _CHANCE = 0.01
 
@@ -36,7 +36,8 @@ class Predictions(Scorer):
         super().__init__(task)
         self.unfit: str | None = None  # why the output holds no classes
         self._accuracy, self._of_reference, self._agreement = (self.matches() for _ in range(3))
-        self._lost = self._gained = 0  # right for the reference alone, and for this model alone
+        # predictions that only the reference, or only this model, got right
+        self._lost = self._gained = 0
         self._skipped = 0
         self._classes: int | None = None
         self._no_accuracy: str | None = None
@@ -49,18 +50,21 @@ class Predictions(Scorer):
         self.samples += len(own.batch)
         self._classes = self.task.class_count(own.output, own.batch)
         predicted, expected = (self._coded(it.predictions) for it in (own, reference))
-        expected = expected.masked_fill(expected == NAN_CLASS, NAN_CLASS - 1)  # two do not agree
+        # two NaNs do not agree
+        expected = expected.masked_fill(expected == NAN_CLASS, NAN_CLASS - 1)
         counted = self.task.counted_places(reference)
         each = predicted.numel() // len(groups)
         if each * len(groups) == predicted.numel():
             groups = groups.repeat_interleave(each).reshape(predicted.shape)
-        else:  # the output does not go by samples
+        else:  # the output's first axis does not count samples
             groups = groups[0].expand(predicted.shape)
         self._agreement.add(*(it[counted] for it in (predicted, expected, groups)))
         labels = self.task.targets(own.batch)
         folders = self.task.evidence.data.source.assumed_classes
         if folders and (self._classes != folders or each != 1):
-            self._no_accuracy = f"the output is not a score for each of {folders} folders"
+            self._no_accuracy = (
+                f"the output does not have one score for each of the {folders} class folders"
+            )
         elif labels is None:
             self._no_accuracy = "the data has no labels"
         elif labels.numel() != predicted.numel():
@@ -73,7 +77,7 @@ class Predictions(Scorer):
             self._add_labels(*(it[counted] for it in (predicted, expected, labels, groups)))
 
     def _coded(self, classes: Tensor) -> Tensor:
-        """As they are counted."""
+        """The classes as the integers that are counted."""
         return classes.long()
 
     def _add_labels(
@@ -100,7 +104,7 @@ class Predictions(Scorer):
         return [*labelled, *agreements]
 
     def _labelled(self, accuracy: Score, groups: Sequence[int]) -> list[Score]:
-        """The task's score first."""
+        """The scores on labels, with the task's main score first."""
         return [accuracy, self._by_class("f1", macro_f1, groups)]
 
     def _agreements(self, groups: Sequence[int]) -> list[Score]:
@@ -120,7 +124,7 @@ class Predictions(Scorer):
         )
 
     def _trials(self, predictions: int) -> int:
-        """One sample's pixels or tokens rise and fall together, so they count as one trial."""
+        """The number of independent trials. The pixels or tokens of one sample count as one."""
         return min(predictions, self.samples)
 
     def _share(self, score: Score, matches: Matches) -> Score:
@@ -149,7 +153,7 @@ class Predictions(Scorer):
     def _rare_agreement(
         self, name: str, matches: Matches, is_rare: Callable[[int], bool], groups: Sequence[int]
     ) -> Score:
-        """The F1 of the classes that matter, where a common one would make up for their loss."""
+        """The F1 against the reference on the rare classes, whose loss a common class hides."""
         seen = {key for counts in matches.by_class() for key in counts}
         counts = matches.by_group(sorted(filter(is_rare, seen)), groups)
         score, trials = Score(name, is_share=True), self._trials(int(counts[:, :2].sum()))
@@ -173,15 +177,15 @@ class Predictions(Scorer):
 
     @property
     def _labels_are_unfit(self) -> bool:
-        """Whether the reference only guesses at them, so that no model can fall below it."""
+        """Whether the reference is no better than a guess, so that no model could show a drop."""
         is_enough = self._accuracy.total >= _GUESSING_LABELS and len(self._labels) > 1
         is_guess = is_enough and (self._of_reference.kappa or 0) < _GUESSING_KAPPA
         return self._has_accuracy and is_guess
 
     def _check_labels(self) -> str | None:
-        """Why they give no accuracy."""
+        """The reason why the labels give no accuracy, or None."""
         if not self._labels:
-            return "every label is one to skip"
+            return "all the labels were skipped, as negative, missing or ignored"
         self._check_shift()
         if self._has_stray_label:
             return (
@@ -191,7 +195,7 @@ class Predictions(Scorer):
         return None
 
     def _check_shift(self) -> None:
-        """Labels that are off by one would give a wrong accuracy."""
+        """Refuses labels that are off by one, since they would give a wrong accuracy."""
         low, high, hits = min(self._labels), max(self._labels), self._reference_hits
         # An accurate model cannot fit both the labels and their neighbours.
         needed = max(_SHIFT_HITS, self._accuracy.total / 2, 4 * hits[0])
@@ -204,9 +208,9 @@ class Predictions(Scorer):
         is_from_minus_one = self._skipped and high > 0 and hits[1] > hits[0]
         if high + 2 == self._classes and (hits[1] >= needed or is_from_minus_one):
             raise InputError(
-                "the model's predictions are one above the labels, as if −1 were a class, or its "
-                "first output a background. List the labels in the order of its outputs: "
-                f"'data.classes={_listed(-1, high)}'."
+                "the model's predictions are one above the labels, as if −1 were a class, or the "
+                "model's first output were a background class. List the labels in the order of "
+                f"the model's outputs: 'data.classes={_listed(-1, high)}'."
             )
 
     def _lost_classes(self, least: float = 0) -> list[int]:
@@ -228,7 +232,10 @@ class Predictions(Scorer):
     def doubts(self) -> Iterator[str]:
         own = self.columns()
         if (kappa := own["agreement_kappa"]) is not None and kappa < _LEAST_KAPPA:
-            yield f"it agrees mostly on the commonest class: Cohen's kappa is {kappa:.2f}"
+            yield (
+                "it agrees with the reference mostly on the commonest class: Cohen's kappa is only "
+                f"{kappa:.2f}"
+            )
         if lost := own["lost_classes"]:
             yield f"it misses most of the reference's predictions of {self.unit} {lost[0]}"
 
@@ -245,14 +252,14 @@ class Predictions(Scorer):
                     severity="warning",
                     model=model,
                     message=f"accuracy is {100 * drop:.1f} points below that of {reference}: "
-                    f"{lost} predictions were lost and {gained} gained",
+                    f"{lost} right predictions became wrong, and {gained} wrong ones became right",
                     advice=FIND_THE_LAYERS,
                 )
 
     def _label_findings(self, reference: str) -> Iterator[Finding]:
         why = self.unfit or self._no_accuracy or self._check_labels()
         if why and self.task.evidence.data.labelled:
-            message = f"the labels gave no accuracy: {why}"
+            message = f"accuracy was not measured, although the data has labels: {why}"
             yield Finding(code="labels_unused", severity="warning", message=message)
         elif self._labels_are_unfit:
             yield Finding(
@@ -260,8 +267,9 @@ class Predictions(Scorer):
                 severity="warning",
                 message=f"{reference} itself has an accuracy of {self._accuracy.share:.1%}, which "
                 "is no better than a guess, so a drop in accuracy means nothing",
-                advice="Check its checkpoint, and that data.classes and data.preprocess are those "
-                "that it was trained with. Of several outputs, `output` picks the one to score.",
+                advice="Check the model's checkpoint, and that data.classes and data.preprocess "
+                "match its training. If it has several outputs, choose the one to score with "
+                "`output`.",
             )
 
 
@@ -270,7 +278,7 @@ def _unmeasured(score: Score, reason: str) -> Score:
 
 
 def _against_itself(score: Score) -> Score:
-    """The reference agrees with itself in full, so the drop is what is missing from that."""
+    """Fills in an agreement's drop. The reference agrees with itself, so the drop is 1 − value."""
     if score.value is None:
         return score
     low, high = (None if it is None else 1 - it for it in (score.high, score.low))

@@ -24,16 +24,19 @@ from pipeline.tasks.label_kinds import (
 )
 
 _ARE_CLASSES = (
-    "the labels from folders are classes, and there are more than the two that one channel tells "
-    "apart. Map them with data.classes"
+    "the labels from folders are classes, and there are more than two, which is all that one "
+    "output channel can tell apart. Map them with data.classes"
 )
 _ENOUGH_LABELS = 30
-_MOST_TARGETS = 256  # more values are a signal or an image, not targets of their own
-_TARGET_RISE = 0.1  # of one target's RMSE
+_MOST_TARGETS = 256  # more values than this are a signal or an image, not separate targets
+_TARGET_RISE = 0.1  # the largest relative rise in one target's RMSE that `ship` allows
 
 
 def _known(predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A row for each sample: the predictions and the targets, both 0 where the third is 0."""
+    """The predictions, the targets, and a mask of the known targets, each with a row per sample.
+
+    The first two are 0 wherever a target is missing.
+    """
     targets = targets.reshape(len(targets), -1)
     known = targets.isfinite()
     found = predictions.reshape(targets.shape).double()
@@ -106,13 +109,13 @@ class Regression(Task):
             self.metrics = (_RMSE, _PEARSON)
         if _gives_logits_of_shares(evidence):
             self._from_logits = True
-            self.notes = ["the output holds logits, so its sigmoid is held against the labels"]
+            self.notes = ["the output holds logits, so its sigmoid is compared with the labels"]
 
     def decode(self, output: Tensor, batch: Batch) -> Tensor:
         return output.sigmoid() if self._from_logits else output
 
     def targets(self, batch: Batch) -> Tensor | None:
-        """NaN where one is missing."""
+        """The labels as the numbers that were written, with NaN where one is missing."""
         labels, coding = batch.labels, self.evidence.data.source.label_coding
         if labels is None:
             return None
@@ -135,7 +138,9 @@ class Regression(Task):
 
 
 def _gives_logits_of_shares(evidence: Evidence) -> bool:
-    """As training with binary cross-entropy on soft targets leaves it."""
+    """Whether the labels are fractions and the output is their logit, as binary cross-entropy
+    trains it.
+    """
     labels = evidence.labels
     if labels is None or ((labels < 0) | (labels > 1)).any() or gives_the_labels(evidence):
         return False
@@ -153,7 +158,7 @@ def _doubt_two_values(evidence: Evidence, labels: Tensor) -> None:
 
 
 class _Errors(Scorer):
-    """It keeps each target's error too, since one of a large scale hides the others in the RMSE."""
+    """Also tracks each target's error, since a target with a large scale dominates the RMSE."""
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -178,7 +183,7 @@ class _Errors(Scorer):
 
     @property
     def _labels_are_unfit(self) -> bool:
-        """Whether their mean is as near to them as the reference is."""
+        """Whether predicting the labels' mean would be at least as good as the reference."""
         if self._totals is None or self.samples < _ENOUGH_LABELS:
             return False
         count, total, squares, _, of_reference = self._totals
@@ -207,8 +212,9 @@ class _Errors(Scorer):
             yield Finding(
                 code="labels_unfit",
                 severity="warning",
-                message=f"{reference} itself is no nearer to the labels than their mean is, so a "
-                "rise in RMSE means nothing",
-                advice="Check its checkpoint, and that the labels have the scale and the order "
-                "that it was trained with. Of several outputs, `output` picks the one to score.",
+                message=f"{reference} itself is no nearer to the labels than always predicting "
+                "their mean, so a rise in RMSE means nothing",
+                advice="Check the model's checkpoint, and that the labels have the same scale and "
+                "order as in training. If it has several outputs, choose the one to score with "
+                "`output`.",
             )

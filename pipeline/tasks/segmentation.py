@@ -28,9 +28,9 @@ from pipeline.tasks.matches import macro_f1, mean_iou
 from pipeline.tasks.predictions import Predictions
 
 _UNLABELLED = 255
-_AUXILIARY = ("aux", "auxiliary_logits")  # heads that only serve training
+_AUXILIARY = ("aux", "auxiliary_logits")  # heads that are used only in training
 _MOST_COORDINATES = 5  # labels with so short an axis are keypoints or boxes
-_LEAST_STRIDE = 1.8  # an output that is just a little smaller has lost its border instead
+_LEAST_STRIDE = 1.8  # an output that is only a little smaller was cropped, not downsampled
 _COMMON_SHARE = 1e-3  # of all pixels. A class with fewer may be stray pixels at a border
 
 
@@ -89,7 +89,7 @@ class Segmentation(Classification):
         if output.ndim not in (3, 4, 5) or output.is_complex():
             raise InputError(
                 "task=segmentation needs scores for each pixel, but the output has shape "
-                f"{list(output.shape)}. Another output is picked with `output`."
+                f"{list(output.shape)}. Choose another output with `output`."
             )
         self._axis, notes = _class_axis(evidence, output), []
         scores = self._channels_first(output)
@@ -110,7 +110,7 @@ class Segmentation(Classification):
         return output.unsqueeze(1) if self._axis is None else output.movedim(self._axis, 1)
 
     def _scores(self, output: Tensor, masks: Tensor | None) -> Tensor:
-        """With the classes on axis 1, and at the size of the masks where there are any."""
+        """The scores with their classes on axis 1, resized to the masks if there are any."""
         scores = self._channels_first(output)
         if masks is None or masks.shape[1:] == scores.shape[2:]:
             return scores
@@ -199,7 +199,7 @@ def _sign_of_masks(evidence: Evidence) -> str | None:
         return "the model's config says so"
     is_theirs = type(evidence.facts.module).__module__.startswith("torchvision.models.segmentation")
     if is_theirs or [*evidence.names.values()] == ["out", "aux"]:
-        return "it is one of torchvision's models for that"
+        return "it is one of torchvision's segmentation models"
     if not output.is_floating_point() or output.shape[evidence.axis_of(output, None)] < 2:
         return None
     sign = sign_of_classes(evidence)
@@ -207,7 +207,7 @@ def _sign_of_masks(evidence: Evidence) -> str | None:
 
 
 def _masks(labels: Tensor, ndim: int) -> Tensor:
-    """Without their one channel, first or last."""
+    """The masks without their channel axis of length 1, which may be first or last."""
     if labels.ndim == ndim + 1 and 1 in (labels.shape[1], labels.shape[-1]):
         return labels.squeeze(1 if labels.shape[1] == 1 else -1)
     return labels
@@ -228,7 +228,7 @@ def _class_axis(evidence: Evidence, output: Tensor) -> int | None:
 
 
 def _is_resized(one: Sequence[int], other: Sequence[int]) -> bool:
-    """Whether one stride gives the smaller size from the larger, but for rounding."""
+    """Whether one size is the other divided by a single stride, allowing for rounding."""
     if len(one) != len(other):
         return False
     small, large = sorted((one, other), key=sum)

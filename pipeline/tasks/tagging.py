@@ -1,4 +1,4 @@
-"""A tag for each word of a text, such as a named entity's. A word's first token carries it."""
+"""Token classification, such as named entities. A word's first token carries its tag."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipeline.tasks.predictions import Predictions
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 _OUTSIDE = "O"
-_MOST_TAGS = 8192  # their confusion matrix is kept
+_MOST_TAGS = 8192  # a limit on the size of the confusion matrix
 _LEAST_MOVED_HITS = 10  # fewer may fit another order by chance
 
 Entity = tuple[int, int, str]  # its first word, its last, and its type
@@ -31,7 +31,7 @@ Entity = tuple[int, int, str]  # its first word, its last, and its type
 
 class Tagging(Classification):
     name = "tagging"
-    tags: dict[int, str]  # their names, where those mark entities
+    tags: dict[int, str]  # the tags' names, or empty if they do not mark entities
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
@@ -55,8 +55,8 @@ class Tagging(Classification):
             )
         if output.shape[2] > _MOST_TAGS:
             raise InputError(
-                f"{output.shape[2]:,} scores for each token are a vocabulary's, not tags. Use "
-                "task=classification."
+                f"the output has {output.shape[2]:,} scores for each token, which looks like a "
+                "vocabulary, not tags. Use task=classification."
             )
         given = reading.classes if reading else None
         named = (names_by_index(it, evidence.facts, {}, output.shape[2]) for it in (given, None))
@@ -64,7 +64,9 @@ class Tagging(Classification):
         if self.tags:
             self.agreement = "entity_agreement"
         else:
-            self.notes = ["no entities are scored, since no tag is named O or as B-PER is"]
+            self.notes = [
+                "no entities are scored, since no tag is named O or has a prefix as in B-PER"
+            ]
 
     def axis(self, output: Tensor, batch: object) -> int:
         return -1
@@ -111,7 +113,7 @@ def _mark_entities(tags: dict[int, str]) -> bool:
 
 
 def entities(tags: Sequence[str]) -> Iterator[Entity]:
-    """As CoNLL's script reads them: an I- that continues nothing begins an entity too."""
+    """The entities in a list of tags. As in CoNLL's script, a stray I- tag also begins one."""
     first, open_type = 0, None
     for place, tag in enumerate([*tags, _OUTSIDE]):
         prefix, kind = found.groups() if (found := _PREFIXED.fullmatch(tag)) else ("I", tag)
@@ -126,7 +128,7 @@ def entities(tags: Sequence[str]) -> Iterator[Entity]:
 
 
 class _Words(Predictions):
-    """An entity is found only with its type and both of its ends. It counts as class 1."""
+    """Scores words and entities. An entity matches only if its type and both of its ends do."""
 
     task: Tagging
     unit = "tag"
@@ -137,7 +139,7 @@ class _Words(Predictions):
             Matches() for _ in range(3)
         )
         count = task.evidence.outputs[task.paths[0]].shape[2]
-        # The reference's tag by the label.
+        # Rows are the reference's tags, and columns are the labels.
         self._confusion = torch.zeros(count, count, dtype=torch.long)
 
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
@@ -182,7 +184,9 @@ class _Words(Predictions):
         return [*[of_entities] * bool(self.task.tags), *super()._agreements(groups)]
 
     def _check_shift(self) -> None:
-        """Data sets number their tags in orders of their own, with only O in the same place."""
+        """Refuses labels that number the tags in another order than the model, as data sets often
+        do.
+        """
         counts = self._confusion.numpy()
         staying = 0.5 * torch.eye(len(counts)).numpy()  # settles ties
         _, order = linear_sum_assignment(counts + staying, maximize=True)

@@ -1,4 +1,4 @@
-"""The user's `(outputs, targets) -> number`. It sees all samples at once, so outputs are kept."""
+"""Runs a user's metric `(outputs, targets) -> number`, on the outputs of all samples at once."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def user_score(
     labels: Sequence[Values],
     groups: Tensor,
 ) -> Score:
-    """From each batch's values. Without labels, the targets are the reference's outputs."""
+    """Scores the values of all batches. Without labels, the targets are the reference's outputs."""
     own, reference = _joined(outputs), _joined(expected)
     targets = _joined(labels, are_labels=True) if labels else reference
     function, names = plugins.as_callable(metric.function), groups.unique().tolist()
@@ -57,7 +57,7 @@ def user_score(
 
 
 def _joined(batches: Sequence[Any], are_labels: bool = False) -> Values:
-    """Shorter samples are padded at the end: outputs with 0, and labels with one to skip."""
+    """Joins the batches. Shorter outputs are padded with 0, and labels with a value to skip."""
     if not isinstance(batches[0], Tensor):
         return list(itertools.chain(*batches))
     tensors = [torch.atleast_1d(it) for it in batches]

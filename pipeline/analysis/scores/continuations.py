@@ -1,4 +1,4 @@
-"""What language models write after a few prompts, always taking their likeliest token."""
+"""The text that language models write after a few prompts, with greedy decoding."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pipeline.models.base import Model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.tasks.base import Task
 
-# Each as a text to go on with, and as a request to a chat model.
+# Each prompt has two forms: a text to continue, and a request to a chat model.
 _PROMPTS = (
     ("The ferry left the island at dawn, and", "Begin a story about a ferry that leaves at dawn."),
     ("Question: Why does ice float on water?\nAnswer:", "Why does ice float on water?"),
@@ -26,7 +26,7 @@ _FOUND = ("text", "reference_text", "common_text", "first_difference", "token", 
 
 
 def continuation_table(models: Mapping[str, Model], task: Task, count: int) -> dict[str, list[Row]]:
-    """A row for each prompt and each model but the first, which is the reference."""
+    """A row for each prompt and each model except the first, which is the reference."""
     writes = task.name == "language_model" and count and len(models) > 1
     return {"continuations": list(_rows(models, task, count))} if writes else {}
 
@@ -48,10 +48,13 @@ def _rows(models: Mapping[str, Model], task: Task, count: int) -> Iterator[Row]:
                     ids = own.plain(own.chat([{"role": "user", "content": prompt}], to_answer=True))
                 steps = min([count, *(it - len(ids) for it in limits if it)])
                 if steps < 1:
-                    raise InputError("the prompt fills a model's context")
+                    raise InputError(
+                        "the prompt is as long as the model's context, so there is no room to "
+                        "continue it"
+                    )
                 expected = expected or _greedy(models[reference], task, ids, steps, own.end)
                 found = _greedy(models[name], task, ids, steps, own.end)
-            except Exception as error:  # its scores still hold
+            except Exception as error:  # the model's scores are still valid
                 yield row | {"reason": describe(error)}
                 continue
             same = _alike(found, expected)
@@ -65,7 +68,7 @@ def _rows(models: Mapping[str, Model], task: Task, count: int) -> Iterator[Row]:
 
 
 def _alike(*sides: Sequence[object]) -> int:
-    """The length of their common start."""
+    """The length of the sequences' common prefix."""
     columns = enumerate(zip(*sides, strict=False))
     return next((at for at, it in columns if len(set(it)) > 1), min(map(len, sides)))
 
@@ -76,7 +79,7 @@ def _fixed_length(model: Model) -> int | None:
 
 
 def _greedy(model: Model, task: Task, prompt: list[int], steps: int, end: list[int]) -> list[int]:
-    """A model without a cache runs on all the tokens so far."""
+    """The tokens that follow a prompt. A model without a cache reruns all the earlier tokens."""
     ids, past, like = list(prompt), None, task.evidence.batch
     names = like.names or ("input_ids", "attention_mask")[: len(like.inputs)]
     for _ in range(steps):

@@ -18,9 +18,10 @@ from pipeline.tasks.choice import settings_of
 
 @analysis(EvaluateOptions)
 def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Result]:
-    """Score one output of each model by its task: the first, unless `output` gives a path.
+    """Score each model by its task, and compare it with the first model.
 
-    Without `output`, the error of each other output is measured too.
+    The first output is scored, and the error of the other outputs is measured too. Set `output` to
+    score one named output only.
     """
     named, stream = line_up(models, data)
     named = options.applied_to(named)

@@ -1,4 +1,4 @@
-"""The rules for a model's quality: what keeps it from the decision `ship`."""
+"""The rules that keep a model from the decision `ship` because of its quality."""
 
 from __future__ import annotations
 
@@ -22,25 +22,27 @@ from pipeline.tasks.base import ALLOWED_DROP
 _DOUBTED_DROP, _RUINOUS_DROP = 0.02, 0.05
 _AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9
 _CLOSE_DB, _FAIR_DB = 30.0, 20.0  # of a whole output
-_PART_DB, _VARIATION_DB = 15.0, 10.0  # of its worst channel or sample, and with no mean
+# The least SQNR of the worst channel or sample, and of a channel without its mean.
+_PART_DB, _VARIATION_DB = 15.0, 10.0
 _LEAST_SAMPLES = 16
-# Fewer may all miss a fault in 2% of the data, which an interval may not show.
+# Fewer samples can all miss a fault that affects 2% of the data, and no interval would show that.
 _SAMPLES_TO_VOUCH = 150
 _METRIC_CHANGE = 0.02  # of the reference's value
 _CHANNELS_NAMED = 6
 
 
 def objections(scores: Scores) -> list[Objection]:
-    """The gravest first, and none for a model that is good enough to ship."""
+    """The objections to a model, the most serious first. A model that can ship has none."""
     found = [*map(_check, _of_user_metrics(scores)), *_doubts(scores)]
-    if scores.scoring.is_random:  # noise leaves the calibrated ranges, and spoils a healthy model
+    # Noise exceeds the calibrated ranges, so even a good model looks bad.
+    if scores.scoring.is_random:
         return [_check("it was scored on random input", REAL_SAMPLES), *found]
     ruin = next(_ruins(scores), None)
     return [Objection(decision="reject", reason=ruin), *found] if ruin else found
 
 
 def could_ship(scores: Scores) -> bool:
-    """By its figures, however few the samples are."""
+    """Whether the model's figures are good enough to ship, ignoring the number of samples."""
     doubts = [*_ruins(scores), *_of_user_metrics(scores), *_losses(scores)]
     return not doubts and not _wants_labels(scores)
 
@@ -52,12 +54,16 @@ def _check(reason: str, advice: str = "") -> Objection:
 def _doubts(scores: Scores) -> Iterator[Objection]:
     yield from map(_check, _losses(scores))
     if gap := _wants_labels(scores):
-        yield _check(f"{gap}, and no task score vouches for it. Add labels", WITH_LABELS)
+        yield _check(
+            f"{gap}, and no task score shows whether that matters. Add labels", WITH_LABELS
+        )
     if (own := scores.scorer.unsettled()) is not None:
         yield from own
         return
     for why in _unsettled(scores):
-        reason = f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more"
+        reason = (
+            f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more samples"
+        )
         lacks_labels = not scores.task_score and any(it.uses_labels for it in scores.of_task)
         would_help = lacks_labels and not scores.scoring.task.has_own_rules
         yield _check(reason, WITH_LABELS if would_help else MORE_SAMPLES)
@@ -82,7 +88,7 @@ def _ruins(scores: Scores) -> Iterator[str]:
 
 
 def _losses(scores: Scores) -> Iterator[str]:
-    """What only a better model can mend."""
+    """The losses that more samples would not excuse, so that only a better model removes them."""
     score, agreement = scores.task_score, _agreement(scores)
     if scores.scoring.path not in scores.output_figures:
         yield "its output is empty"
@@ -98,13 +104,16 @@ def _losses(scores: Scores) -> Iterator[str]:
     yield from scores.scorer.doubts()
     for path, output in scores.judged.items():
         if output.nan_values and output.state != "nonfinite":
-            yield f"{output_name(path)} holds NaN, as the reference's does"
+            yield f"{output_name(path)} holds NaN in both this model and the reference"
         if not (is_vouched_for(scores, path) or (agreement and path in scores.scoring.task.paths)):
-            yield from (f"{gap}, and no task score vouches for it" for gap in _gaps(path, output))
+            yield from (
+                f"{gap}, and no task score shows whether that matters"
+                for gap in _gaps(path, output)
+            )
 
 
 def _wants_labels(scores: Scores) -> str | None:
-    """How the output differs, if that is too much for an agreement alone to vouch for."""
+    """Describes the output's error, if it is too large to accept without a score on labels."""
     agreement, gaps = _agreement(scores), _scored_gaps(scores)
     if scores.task_score or not (agreement and gaps):
         return None
@@ -125,15 +134,19 @@ def _unsettled(scores: Scores) -> Iterator[str]:
     # Without labels, the score can fall by no more than the share of predictions that changed.
     elif not is_close and low < 1 - _DOUBTED_DROP and not _wants_labels(scores):
         yield f"the agreement may be as low as {low:.1%}"
-    # A task's own rules allow more error, and few samples flatter it: they keep their neighbours.
+    # Tasks with their own rules allow more error. A small sample makes such a model look better,
+    # because few samples keep their neighbours easily.
     sqnr_db = scores.error.sqnr_db
     is_rough = scores.scoring.task.has_own_rules and sqnr_db is not None and sqnr_db < _CLOSE_DB
     if scores.samples < (least := _SAMPLES_TO_VOUCH if is_rough else _LEAST_SAMPLES):
-        yield f"it takes {least} at least"
+        yield f"at least {least} are needed"
 
 
 def _of_user_metrics(scores: Scores) -> Iterator[str]:
-    """A rise counts too where the entry does not say which way is better: it may be a loss."""
+    """Objections from the user's metrics.
+
+    Without `higher_is_better`, a change either way counts, since the metric may be a loss.
+    """
     for metric, it in zip(scores.scoring.user_metrics, scores.of_user, strict=True):
         is_unsure, change = metric.higher_is_better is None, _as_share(it, it.drop)
         is_moved = (abs(change) if is_unsure else change) > _METRIC_CHANGE
@@ -150,7 +163,7 @@ def _agreement(scores: Scores) -> Score | None:
 
 
 def _as_share(score: Score, drop: float | None) -> float:
-    """Points of a share, and of any other metric a part of the reference's value."""
+    """The drop as a fraction: absolute for a share, and otherwise relative to the reference."""
     if score.is_share or not drop:
         return drop or 0.0
     return drop / abs(score.reference_value) if score.reference_value else drop * math.inf
@@ -166,7 +179,7 @@ def _worsens(score: Score, share: float) -> str:
 
 
 def worsened(scores: Scores) -> Iterator[Score]:
-    """The task's score and the user's labelled metrics, where they are worse beyond doubt."""
+    """The task's score and the user's metrics on labels, where they are clearly worse."""
     allowed = [(it, _METRIC_CHANGE) for it in scores.of_user if it.uses_labels]
     for it, most in [*allowed, *([(scores.task_score, ALLOWED_DROP)] if scores.task_score else [])]:
         is_sure = it.drop_low is not None
@@ -177,6 +190,7 @@ def worsened(scores: Scores) -> Iterator[Score]:
 
 
 def is_vouched_for(scores: Scores, path: str) -> bool:
+    """Whether the task judges this output, so that the general rules on SQNR do not apply."""
     task = scores.scoring.task
     return path in task.paths and (task.has_own_rules or scores.task_score is not None)
 
@@ -190,22 +204,22 @@ def _scored_gaps(scores: Scores, least_db: float = _CLOSE_DB) -> list[str]:
 
 
 def _gaps(path: str, output: OutputFigures, least_db: float = _CLOSE_DB) -> Iterator[str]:
-    """Where an output is not close to the reference's."""
+    """Describes each way in which an output is not close to the reference's."""
     subject = output_name(path)
     if output.state == "not_measured":
         yield f"{subject} is missing, or has another shape"
     elif output.state == "zero_reference":
-        yield f"{subject} is all zeros in the reference alone"
+        yield f"{subject} is all zeros in the reference, but not in this model"
     if (output.changed_share or 0) > 1 - _AGREEMENT + LAST_BIT:
         yield f"{output.changed_share:.1%} of the values of {subject} changed"
     for part, found, least in (
         (subject, output.sqnr_db, least_db),
         (f"channel {output.worst_channel} of {subject}", output.worst_channel_sqnr_db, _PART_DB),
         (f"sample {output.worst_sample} of {subject}", output.worst_sample_sqnr_db, _PART_DB),
-        (f"a channel of {subject}, less its mean,", output.variation_sqnr_db, _VARIATION_DB),
+        (f"a channel of {subject}, without its mean,", output.variation_sqnr_db, _VARIATION_DB),
     ):
         if found is not None and found < least:
-            yield f"{part} is at {found:z.1f} dB, under {least:g}"
+            yield f"{part} has an SQNR of {found:z.1f} dB, under the {least:g} dB needed"
 
 
 def output_name(path: str) -> str:
@@ -218,5 +232,5 @@ def ruined_channels(path: str, output: OutputFigures) -> str:
     return (
         f"{output_name(path)} has {counted(len(channels), 'ruined channel')} ({', '.join(listed)} "
         f"on axis {output.channel_axis}), the worst at {output.worst_channel_sqnr_db:z.1f} dB. "
-        f"Larger channels hide that in its SQNR of {output.sqnr_db:.1f} dB"
+        f"Larger channels hide that in the overall SQNR of {output.sqnr_db:.1f} dB"
     )

@@ -1,4 +1,4 @@
-"""Notices when a model is judged on samples that it was fitted to."""
+"""Warns when a model is scored on samples that it was trained or calibrated on."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def overlap_findings(models: Mapping[str, Model], data: Data) -> list[Finding]:
                     severity="warning",
                     model=name,
                     message=f"{count} of the {data.samples} samples measured here were also used "
-                    "to train or calibrate the model, so its figures may flatter it",
+                    "to train or calibrate the model, so it may look better here than on new data",
                     advice="Load the data once with split: calibration (or train) and once with "
                     "split: eval.",
                 )

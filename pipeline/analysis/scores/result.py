@@ -19,7 +19,7 @@ _FIGURES = ("value", "low", "high", "reference_value", "drop", "drop_low", "drop
 
 
 def scores_result(models: Mapping[str, Model], scores: Mapping[str, Scores]) -> Result:
-    """The first model is the reference. Both mappings go by the same names."""
+    """The result of `evaluate`. Both mappings are keyed by model name, with the reference first."""
     reference, *others = models
     first = scores[reference]
     rows = {name: score_row(scores[name], reference, models[name]) for name in models}
@@ -75,7 +75,7 @@ def output_rows(scores: Scores, reference: str) -> list[Row]:
 
 
 def score_row(scores: Scores, reference: str, model: Model) -> Row:
-    """It has the columns of classification under every task."""
+    """A model's row of the table `scores`. The accuracy columns are there for every task."""
     unfit = f"the task is {scores.scoring.task.name}, since {scores.scoring.task.why}"
     accuracy, agreement = (
         scores.metrics.get(name, Score(name, reason=unfit)) for name in ("accuracy", "agreement")
@@ -105,7 +105,7 @@ def score_row(scores: Scores, reference: str, model: Model) -> Row:
 
 
 def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterator[Measurement]:
-    """Of a model's quality, the one to lead with first."""
+    """The measurements of a model's quality. The one that a report leads with comes first."""
     shared: dict[str, Any] = {
         "model": scores.name,
         "reference": reference,
@@ -135,7 +135,7 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
         is_infinite = own.state in ("identical", "nonfinite")
         if part and own.changed_share is not None:
             continue  # integers have no SQNR, so a limit on it does not count them
-        why = "it holds integers" if own.changed_share is not None else f"it is {own.state}"
+        why = "it holds integers" if own.changed_share is not None else f"its state is {own.state}"
         why = "it is missing, or has another shape" if own.state == "not_measured" else why
         yield Measurement(
             name="sqnr_db",

@@ -57,7 +57,7 @@ class Scoring:
         self.is_random = data.source.is_random
 
     def expected(self, outputs: Outputs, batch: Batch, indices: Sequence[int]) -> Answer:
-        """The reference's answer, to hold each model's against."""
+        """The reference's answer for a batch, which every other model is compared with."""
         outputs = dict(outputs)
         for path in outputs.keys() & self.channel_axes.keys():
             is_short = outputs[path].ndim < self.ranks.get(path, outputs[path].ndim + 1)
@@ -67,7 +67,7 @@ class Scoring:
 
 
 class Scores:
-    """Of one model. Read its figures once all the batches are in."""
+    """The scores of one model. Read its figures after all the batches have been added."""
 
     def __init__(self, name: str, scoring: Scoring, needs_all_outputs: bool = True) -> None:
         self.name, self.scoring, self.samples = name, scoring, 0
@@ -76,7 +76,7 @@ class Scores:
         self.outputs = {
             path: OutputErrors(axis, is_large) for path, axis in scoring.channel_axes.items()
         }
-        self.worst: WorstSamples | None = None  # where they are wanted
+        self.worst: WorstSamples | None = None  # set by the caller, to collect the worst samples
         self._needs_all_outputs = needs_all_outputs
         self._kl = ExtraSums(ExtraMetrics("kl" in scoring.error_metrics, {}), scoring.class_axis)
         self._groups: set[int] = set()
@@ -85,13 +85,13 @@ class Scores:
 
     @property
     def error(self) -> ErrorSums:
-        """Of the scored output."""
+        """The error of the scored output."""
         return self.outputs[self.scoring.path].pooled
 
     def add(
         self, expected: Answer, model: Model | None = None, found: Outputs | None = None
     ) -> None:
-        """Without a model and its outputs, the reference is held against itself."""
+        """Adds a batch. Without `model` and `found`, the reference is compared with itself."""
         batch, indices, scored = expected.batch, expected.indices, self.scoring.path
         own = expected
         if model is not None and found is not None:
@@ -107,13 +107,13 @@ class Scores:
         reference, value = wanted[scored], found[scored]
         if value.shape != reference.shape:
             raise InputError(
-                f"{self.name} gives shape {list(value.shape)}, but the reference gives "
-                f"{list(reference.shape)}"
+                f"the output of {self.name} has shape {list(value.shape)}, but the reference "
+                f"gives {list(reference.shape)}. The two cannot be compared"
             )
         if value.is_floating_point() != reference.is_floating_point():
             raise InputError(
                 f"{self.name} gives {value.dtype}, but the reference gives {reference.dtype}. "
-                "Have it dequantize its output."
+                "Make the model dequantize its output."
             )
         groups = torch.tensor([self.scoring.groups[index] for index in indices])
         self.samples += len(batch)
@@ -130,7 +130,7 @@ class Scores:
             )
 
     def _alike(self, found: Outputs, expected: Outputs) -> Outputs:
-        """Under the reference's paths, and in its shapes."""
+        """The model's outputs, renamed to the reference's paths and reshaped to its shapes."""
         paths = self.scoring.task.paths
         if len(found) == len(paths) == 1:
             found = {paths[0]: next(iter(found.values()))}
@@ -154,7 +154,7 @@ class Scores:
         )
 
     def _exact(self, scores: list[Score]) -> list[Score]:
-        """On no other samples would the reference differ from itself."""
+        """Gives the reference's own drop an interval of no width, since that drop is always 0."""
         return [
             replace(it, drop_low=0.0, drop_high=0.0) if self._is_reference and it.drop == 0 else it
             for it in scores
@@ -162,7 +162,7 @@ class Scores:
 
     @cached_property
     def metrics(self) -> dict[str, Score]:
-        """The user's first, since they were asked for. One that is named as ours replaces it."""
+        """All scores by name. The user's metrics come first, and replace ours of the same name."""
         figures = self._kl.figures()
         figures |= {it: getattr(self.error, it) for it in ("cosine", "mse", "l1", "sqnr_db")}
         errors = [
@@ -190,13 +190,13 @@ class Scores:
 
     @property
     def judged(self) -> dict[str, OutputFigures]:
-        """Those that the decision goes by."""
+        """The figures of the outputs that count in the decision."""
         unused = self.scoring.task.unused
         return {path: it for path, it in self.output_figures.items() if path not in unused}
 
     @property
     def task_score(self) -> Score | None:
-        """The one that says how good the scored output is, so that its error need not."""
+        """The task's main score on labels, if measured. It replaces the checks on output SQNR."""
         first = next((it for it in self.of_task if it.uses_labels), None)
         return (
             first if first and first.drop is not None and self.scoring.task.needs_labels else None

@@ -1,4 +1,4 @@
-"""Keeps the few samples to which a model does most harm, by its task's own measure."""
+"""Keeps the samples on which a model does worst against the reference, as its task measures it."""
 
 from __future__ import annotations
 
@@ -65,9 +65,10 @@ class WorstSamples:
     def _errors(
         self, expected: Outputs, found: Outputs, answer: Answer
     ) -> Iterator[tuple[float, float, float | None]]:
-        """Each sample's noise in its worst output, its squared error, and that noise as an SQNR.
+        """For each sample: the noise-to-signal ratio of its worst output, the squared error of all
+        its outputs, and that ratio as an SQNR.
 
-        An output of a few values has no noise of its own: they can all be near zero by chance.
+        An output with only a few values gets no ratio, since they can all be near zero by chance.
         """
         count, zeroed = len(answer.batch), Padding(answer.batch).zeroed
         noises, errors = torch.zeros(2, count, dtype=torch.float64)

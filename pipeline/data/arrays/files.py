@@ -22,7 +22,7 @@ SMALL_BYTES = 2**24  # an array up to this size is read at once, which checks it
 
 
 def read_arrays(path: Path) -> Any:
-    """An array, or those in the file as they are nested there."""
+    """The file's array, or its arrays nested as they are in the file."""
     with reading_file(path):
         if path.suffix.lower() == ".safetensors":
             return _safetensors(path)
@@ -113,7 +113,7 @@ def _torch_file(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         if "not in the zipfile format" in str(error):
             raise InputError(
-                f"cannot read {path}: it is no torch file, or it has the format from before "
+                f"cannot read {path}: it is not a torch file, or it has the format from before "
                 "version 1.6, which this torch cannot read without letting it run code. If you "
                 "trust it, load it with weights_only=False and save it again."
             ) from error
@@ -122,7 +122,7 @@ def _torch_file(path: Path) -> Any:
             raise InputError(f"cannot read {path}: torch.save did not write it") from error
         raise InputError(
             f"{path} holds Python objects ({found[1]}), and reading those could run code. Save "
-            "only tensors, in tuples, lists and dicts; or read it in a `factory` of yours."
+            "only tensors, in tuples, lists and dicts; or read it in your own `factory`."
         ) from error
     except Exception as error:
         raise InputError(f"cannot read {path} as a torch file: {describe(error)}") from error

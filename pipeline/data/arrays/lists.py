@@ -37,7 +37,8 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
     if items == "inputs":
         batches = [to_parts(content, reading, where)]
     else:
-        is_cut = items == "samples" and reading.label is None  # labels are judged all together
+        # labels are interpreted together, so all are read
+        is_cut = items == "samples" and reading.label is None
         entries = content[: reading.enough] if is_cut else content
         batches = [
             to_parts(
@@ -52,7 +53,10 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
     check_unpacked_size(path, sum(array.nbytes for array in arrays if isinstance(array, Tensor)))
     source = ArraySource(batches, Labels(reading), where)
     if guessed:
-        note = f"the list's {len(content)} entries were taken for {items}. `items` says otherwise"
+        note = (
+            f"the list's {len(content)} entries were taken for {items}. If that is wrong, set "
+            "data.items"
+        )
         source.notes = [*source.notes, note]
     return source
 
@@ -114,7 +118,8 @@ def _are_inputs(content: Sequence[Any], reading: Reading) -> bool:
         return True
     if len({(entry.ndim, entry.is_floating_point()) for entry in content}) > 1:
         return True
-    # Where a few alike tensors could be either, a wrong guess of inputs fails aloud.
+    # If a few similar tensors could be either, assume inputs: that guess fails with an error if
+    # wrong.
     lengths = {len(entry) if entry.ndim else 0 for entry in content}
     is_few = len(content) <= _MOST_INPUTS and len(lengths) == 1
     return is_few and (

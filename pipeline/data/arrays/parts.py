@@ -33,7 +33,7 @@ class Parts:
         return len(self.inputs[0])
 
     def like(self, first: Parts, number: int) -> Parts:
-        """With its inputs in the order of the first batch's."""
+        """This batch, with its inputs in the order of the first batch's."""
         if set(self.names or ()) != set(first.names or ()) or len(self.inputs) != len(first.inputs):
             raise InputError(
                 f"batch {number} has the inputs {self.names or len(self.inputs)}, "
@@ -61,7 +61,7 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
     left_out = [key for key in chosen if _is_no_input(values[key]) and reading.inputs is None]
     if not chosen:
         raise InputError(f"{where} holds no inputs")
-    if len(left_out) < len(chosen):  # or else the first says below why it cannot be read
+    if len(left_out) < len(chosen):  # if none would be left, keep them so that `_rows` explains why
         chosen = [key for key in chosen if key not in left_out]
     scalars = [key for key in chosen if is_array(values[key]) and not values[key].shape]
     if counted := [key for key in chosen if key not in scalars]:
@@ -75,8 +75,8 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
         lengths[label] = len(labels)
     if len(set(lengths.values())) > 1:
         raise InputError(
-            f"{where}: the first axis counts samples, but the lengths are {lengths}. "
-            "To read only some of them, set inputs=[NAME,...]."
+            f"{where}: the first axis counts samples, but the lengths are {lengths}. To read only "
+            "some of them, set data.inputs=[NAME,...]."
             + ("" if named else " A tuple is one batch; several batches go in a list.")
         )
     if not any(arrays[key].shape[1:].numel() for key in chosen):
@@ -85,7 +85,7 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
         )
     notes = [f"left out {left_out}, which hold no numbers"] if left_out else []
     notes += [
-        f"'{key}' is taken for an input. If it holds the labels, set label={key}"
+        f"'{key}' is used as an input. If it holds the labels, set data.label={key}"
         for key in chosen
         if key in _USUAL_LABELS and reading.inputs is None
     ]
@@ -94,7 +94,7 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
     if is_unsorted and looks_like_labels(last):
         notes.append(
             f"part {chosen[-1]} goes only to a model that has an input for it. If it holds the "
-            f"labels, set label={chosen[-1]}"
+            f"labels, set data.label={chosen[-1]}"
         )
     # np.savez names by position the arrays that it is given without names.
     is_numbered = chosen == [f"arr_{number}" for number in range(len(chosen))]
@@ -106,7 +106,7 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
 
 
 def fields(item: Any, where: str) -> tuple[dict[str, Any], set[str]]:
-    """Every part by its name or else its position, and which of those keys are names."""
+    """A batch's parts by name or else by position, and the set of the keys that are names."""
     values: dict[str, Any] = {}
     named: set[str] = set()
 
@@ -116,7 +116,8 @@ def fields(item: Any, where: str) -> tuple[dict[str, Any], set[str]]:
         is_mapping = isinstance(group, Mapping)
         for key, value in group.items() if is_mapping else enumerate(group):
             path = f"{prefix}{key}"
-            # A list of tensors under a name is one for each sample, or for each token: unknown.
+            # A list of tensors under a name could have one per sample or per token, so it is not
+            # unpacked.
             is_tuple = isinstance(value, tuple | list) and any(map(is_array, value))
             if isinstance(value, Mapping) or (is_tuple and not is_mapping):
                 add(value, f"{path}.", depth + 1)
@@ -135,7 +136,7 @@ def is_array(value: Any) -> bool:
 
 
 def looks_like_labels(rows: Rows) -> bool:
-    """No more than one integer for each sample."""
+    """Whether the array has just one integer for each sample."""
     is_float = (
         rows.dtype.kind == "f" if isinstance(rows.dtype, np.dtype) else rows.dtype.is_floating_point
     )
@@ -186,7 +187,7 @@ def _rows(value: Any, where: str) -> Rows:
     if not is_array(value):
         raise InputError(
             f"{where} is a {type(value).__name__}, not a tensor or an array. Make it one, or "
-            "leave it out with inputs=[NAME,...]."
+            "leave it out with data.inputs=[NAME,...]."
         )
     if isinstance(value.dtype, np.dtype) and value.dtype.kind not in "biuf":
         held = "Python objects" if value.dtype.hasobject else f"{value.dtype} values"
@@ -194,7 +195,7 @@ def _rows(value: Any, where: str) -> Rows:
     if not value.shape:
         raise InputError(
             f"{where} is a scalar; its first axis must count samples. Leave it out with "
-            "inputs=[NAME,...]."
+            "data.inputs=[NAME,...]."
         )
     check_sample_size(where, math.prod(value.shape[1:]) * value.dtype.itemsize)
     if isinstance(value, Tensor):

@@ -35,7 +35,7 @@ def reading_file(path: Path) -> Iterator[None]:
 
 
 class FileBytes:
-    """Plain reads and no memory map, whose pages would all count as this process's memory.
+    """Reads parts of a file. A memory map is avoided, since its pages count as process memory.
 
     A compressed `member` of an archive is unpacked to a temporary file as far as it is read.
     """
@@ -47,7 +47,7 @@ class FileBytes:
             weakref.finalize(self, file.close)
 
     def rows(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> StoredArray:
-        """Of the array that starts at `offset`."""
+        """The array that starts at `offset`, to be read a row at a time."""
         size = math.prod(shape[1:]) * dtype.itemsize
 
         @functools.cache
@@ -73,7 +73,7 @@ class FileBytes:
 
 @dataclass(frozen=True)
 class StoredArray:
-    """Like a tensor, as far as its shape and the reading of one row go."""
+    """An array on disk. Like a tensor, it has a shape and gives one row at a time."""
 
     shape: torch.Size
     dtype: np.dtype | torch.dtype

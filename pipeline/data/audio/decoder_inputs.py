@@ -1,7 +1,7 @@
-"""What an encoder-decoder's decoder is given with a clip: the model's own greedy transcript.
+"""Makes the decoder's input for a clip, which is the model's own greedy transcript.
 
-Calibration and the comparison of layers then see the decoder at every step of a real decoding, in
-one run. Labels would not do, since they are rarely spelt and punctuated as the model writes.
+Calibration and the comparison of layers then see every step of a real decoding in one run. Labels
+would not work, since they are rarely spelt and punctuated as the model writes.
 """
 
 from __future__ import annotations
@@ -68,7 +68,9 @@ class DecoderInputs:
 
 @contextmanager
 def _cached_steps(module: Any, inputs: Mapping[str, Tensor]) -> Iterator[Logits]:
-    """The logits of the tokens that are new since the last call."""
+    """Yields a function that runs only the tokens added since its last call, and gives their
+    logits.
+    """
     given: dict[str, Any] = {
         name: it.to(module.device, module.dtype if it.is_floating_point() else it.dtype)
         for name, it in inputs.items()

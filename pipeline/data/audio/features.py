@@ -25,7 +25,7 @@ class Waveform(configs.Options):
 
 
 def takes_audio(facts: ModelFacts) -> bool:
-    """Whether the model or `preprocess` says so."""
+    """Whether the model's inputs or `preprocess` show that it takes audio."""
     own = facts.own_preprocess
     names = [facts.main_input, *(spec.name for spec in facts.specs)]
     return any(name in SOUND_INPUTS for name in names) or (
@@ -34,7 +34,7 @@ def takes_audio(facts: ModelFacts) -> bool:
 
 
 class Features:
-    """A clip's inputs depend on that clip alone. It is padded only if its extractor always pads."""
+    """Prepares each clip separately. A clip is padded only if its feature extractor always pads."""
 
     def __init__(self, facts: ModelFacts) -> None:
         self._facts, self._own, self._extractor = facts, facts.own_preprocess, None
@@ -68,7 +68,7 @@ class Features:
             raise InputError(f"preparing {path} failed: {describe(error)}") from error
 
     def grows_with_the_clip(self) -> list[str]:
-        """The inputs whose axis 1 does."""
+        """The names of the inputs whose axis 1 grows with the length of the clip."""
         if self._extractor is None or self.rate is None:
             return []
         noise = np.random.default_rng(0).standard_normal(self.rate, np.float32)
@@ -92,7 +92,7 @@ class Features:
 
 def _extractor(facts: ModelFacts) -> Any:
     remedy = (
-        "Set the data's `preprocess` to the name or folder of the Hugging Face model, to "
+        "Set data.preprocess to the name or folder of the Hugging Face model, to "
         "'{sampling_rate:16000}' for the plain waveform, or to the dotted path of a function "
         "(waveform, rate) -> inputs."
     )

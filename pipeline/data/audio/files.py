@@ -17,7 +17,10 @@ _WITHOUT_DECODER = (".m4a", ".aac", ".wma", ".amr", ".webm")
 
 
 def is_audio(name: Path | str) -> bool:
-    """Also for formats that cannot be decoded, so that those get their own message."""
+    """Whether the name is an audio file's.
+
+    Unsupported formats count, so that they get a clear error.
+    """
     return str(name).lower().endswith(AUDIO_SUFFIXES + _WITHOUT_DECODER)
 
 
@@ -27,7 +30,7 @@ def seconds_of(path: Path) -> float:
 
 
 def read_audio(path: Path, rate: int | None) -> tuple[np.ndarray, int]:
-    """Values from −1 to 1, and their rate. With no `rate` that is the file's own."""
+    """The waveform from −1 to 1, and its sample rate. With no `rate`, the file's rate is kept."""
     with _opened(path) as file:
         waveform = file.read(file.frames, dtype="float32", always_2d=True).mean(1)
         own_rate = file.samplerate

@@ -26,9 +26,9 @@ _OTHER_RULES = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "return_time
 
 @dataclass(frozen=True)
 class Greedy:
-    prompt: Sequence[int | None]  # None is the place of a language that the model detects
+    prompt: Sequence[int | None]  # None stands for the language token, which the model detects
     ends: Sequence[int]
-    longest: int  # tokens, with the prompt
+    longest: int  # the most tokens, including the prompt
     languages: Mapping[int, str] = field(default_factory=dict)
     suppressed: Sequence[int] = ()
     suppressed_first: Sequence[int] = ()
@@ -37,7 +37,7 @@ class Greedy:
     def speaking(self, language: str) -> Greedy:
         tokens = {name: token for token, name in self.languages.items()}
         if language not in tokens:
-            hint = did_you_mean(language, tokens) or "It has no token for any."
+            hint = did_you_mean(language, tokens) or ("It has no language tokens.")
             raise InputError(f"the model knows no language '{language}'. {hint}")
         return replace(self, prompt=[self.prompt[0], tokens[language], *self.prompt[2:]])
 
@@ -48,7 +48,7 @@ class Greedy:
         return self.has_ended(tokens) or len(tokens) >= self.longest
 
     def choose(self, position: int, logits: Tensor) -> int:
-        """The token at a position, from the logits at the one before."""
+        """The token at a position, from the logits at the position before it."""
         if position < len(self.prompt):
             forced = self.prompt[position]
             return max(self.languages, key=logits.__getitem__) if forced is None else forced
@@ -60,12 +60,12 @@ class Greedy:
         return int(logits.index_fill(0, torch.tensor(barred).long(), -math.inf).argmax())
 
     def prompted(self, tokens: Sequence[int] = ()) -> list[int]:
-        """With as much more of the prompt as needs no model."""
+        """The tokens, extended by the part of the prompt that needs no run of the model."""
         rest = [*self.prompt[len(tokens) :], None]
         return [*tokens, *(it for it in rest[: rest.index(None)] if it is not None)]
 
     def decode(self, logits: Logits) -> list[int]:
-        """One run for each token."""
+        """Decodes with one run of the model for each token."""
         tokens = self.prompted()
         while not self.is_done(tokens):
             tokens = self.prompted([*tokens, self.choose(len(tokens), logits(tokens)[-1])])
@@ -73,13 +73,13 @@ class Greedy:
 
 
 def generator_in(facts: ModelFacts) -> Any:
-    """The encoder-decoder of transformers that an eager model is, or holds."""
+    """The transformers encoder-decoder that an eager model is or contains, or None."""
     parts = facts.module.modules() if facts.module is not None else ()
     return next((it for it in parts if getattr(it, "can_generate", bool)()), None)
 
 
 def greedy_of(facts: ModelFacts) -> Greedy:
-    """As transformers' `generate` reads the config."""
+    """The decoding rules, read from the config as transformers' `generate` reads them."""
     config, own = facts.config, _generation_config(facts)
 
     def stated(name: str) -> Any:

@@ -1,4 +1,8 @@
-"""Finds the audio files that a path stands for, and what a table says of each."""
+"""Finds the audio files that a path stands for, and their labels in a table.
+
+A table names a file by its path from the table's folder, or by its name with or without the suffix.
+A row with no file is refused, and so is a file in the folder with no row.
+"""
 
 from __future__ import annotations
 
@@ -30,26 +34,26 @@ Entry = tuple[str, str, str]  # where it stands, a file's name, and its label
 class Listing:
     root: Path
     files: list[Path]
-    labels: dict[Path, tuple[str, str]] | None = None  # each file's, and where that stands
+    labels: dict[Path, tuple[str, str]] | None = None  # each file's label, and where it was read
     notes: list[str] = field(default_factory=list)
-    has_folders: bool = False  # which may be classes
+    has_folders: bool = False  # whether subfolders may be classes
 
 
 def audio_under(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The audio files, and the others."""
+    """The audio files under a folder, and its other files."""
     images, others = find_files(folder)
     return list(filter(is_audio, others)), [*(it for it in others if not is_audio(it)), *images]
 
 
 def is_audio_folder(folder: Path, reading: Reading) -> bool:
-    """Where it holds images too, such as spectrograms, the model decides."""
+    """Whether to read a folder as audio. If it also has images, the model's input decides."""
     images, others = find_files(folder)
     has_audio = any(map(is_audio, others))
     return takes_audio(reading.facts) if has_audio == bool(images) else has_audio
 
 
 def lists_audio(path: Path, reading: Reading) -> bool:
-    """A table of texts, or of features, may name the files that they came from too."""
+    """Whether a table lists audio to read. A table of texts or features may name its files too."""
     facts = reading.facts
     if "input_ids" in (facts.main_input, *(it.name for it in facts.specs)):
         return False
@@ -97,7 +101,7 @@ def list_clips(path: Path, reading: Reading) -> Listing:
             )
         listing.labels = {file: labelled[file.resolve()] for file in files}
     if rest := sorted({*others} - {*tables, *sources}):
-        listing.notes.append(f"left out {len(rest)} file(s) that are no audio, such as {rest[0]}")
+        listing.notes.append(f"left out {len(rest)} file(s) that are not audio, such as {rest[0]}")
     return listing
 
 
@@ -122,8 +126,9 @@ def _label_table(
     if len(tables) != 1 or label.lower().endswith(TABLE_SUFFIXES):
         names = [it.relative_to(root).as_posix() for it in tables]
         raise InputError(
-            f"`label` is '{label}', which is no file in {root}, nor a column of its only table: it "
-            f"holds {len(tables)}. {did_you_mean(label, names)}".strip()
+            f"`label` is '{label}', which is not a file in {root}. It can name a column only if "
+            f"the folder has exactly one table, and it has {len(tables)}. "
+            f"{did_you_mean(label, names)}".strip()
         )
     return tables[0], reading.label
 
@@ -166,7 +171,7 @@ def _entries(
 
 
 def _column_of_files(table: Table, label: str | None, reading: Reading, finder: _Finder) -> str:
-    """Row numbers or speakers can look like the names of numbered clips, so no tie is guessed."""
+    """The column that names the files. A tie is refused, since ids can look like numbered clips."""
     if reading.inputs:
         return table.column(reading.inputs[0])
     path = Path(table.name)
@@ -212,7 +217,7 @@ def _with_header(
 
 
 def _is_plain(path: Path, reading: Reading) -> bool:
-    """Spreadsheets save tables as .txt too, but with a header."""
+    """Whether the file has a name and a transcript on each line, with no spreadsheet header."""
     if path.suffix.lower() != ".txt":
         return not path.suffix
     first = next((line for line in read_lines(path, reading) if line.strip()), "")
@@ -228,14 +233,17 @@ def _plain_entries(path: Path, reading: Reading, is_labelled: bool = True) -> It
 
 
 class _Finder:
-    """Tables give a path from their own folder, or only a file's name, with or without suffix."""
+    """Finds a file by its path from the table's folder, or by its name with or without suffix."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        """A table of whole paths needs no search of its folder, which may hold anything."""
+        """The files by name.
+
+        This is lazy, since a table of full paths needs no search of the folder.
+        """
         files = defaultdict(list)
         for file in audio_under(self._root)[0]:
             for name in (file.name, file.stem):
@@ -273,5 +281,5 @@ class _Finder:
 
 
 def _composed(name: str) -> str:
-    """macOS stores the accents in file names apart from their letters."""
+    """Normalises accents, which macOS stores apart from their letters in file names."""
     return unicodedata.normalize("NFC", name)

@@ -52,8 +52,8 @@ class AudioSource(Source):
             growing.append(DECODER_INPUT)
             self.quickly_read = 8
             self._notes.append(
-                "the decoder is given the model's own greedy transcript. So a run, and its time, "
-                "is one pass of the encoder and of the decoder, and not a whole decoding"
+                "the decoder is given the model's own greedy transcript. A timing therefore "
+                "covers one pass of the encoder and the decoder, and not a whole decoding"
             )
         self.sequences = [names.index(name) for name in growing]
         self._folders: Sequence[str] = [""] * len(self)
@@ -78,7 +78,7 @@ class AudioSource(Source):
         return self._shapes[index]
 
     def digest(self, index: int, sample: Sample | None = None) -> bytes:
-        """Of the file, so that it is the same whichever model decodes it."""
+        """Hashes the file, so that the digest does not depend on which model decodes it."""
         return hashlib.blake2b(self._files[index].read_bytes(), digest_size=12).digest()
 
     def file_of(self, index: int) -> Path:
@@ -100,7 +100,10 @@ class AudioSource(Source):
         return self._features(self._files[index])
 
     def _check_lengths(self) -> None:
-        """What a recogniser does not hear would count as its error."""
+        """Refuses clips that are too short or too long.
+
+        Words that are cut off would count as errors.
+        """
         window = self._features.window if self._decoder else None
         longest, seconds = window or LONGEST_CLIP_SECONDS, list(map(seconds_of, self._files))
         why = "all that the model hears at once" if window else "the limit"

@@ -1,1 +1,1 @@
-"""What shows that a model gives embeddings, and how it wants them made."""
+"""Detects embedding models, and reads their sentence-transformers config."""

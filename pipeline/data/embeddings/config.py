@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipeline.data.pretrained import fetching, hub_file
 
-# As older versions name them, in the order in which their vectors are joined.
+# The flags that older versions use, in the order in which their vectors are joined.
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -28,7 +28,7 @@ _POOLING_FLAGS = {
 
 @dataclass(frozen=True)
 class Module:
-    """One that follows the transformer."""
+    """A sentence-transformers module that follows the transformer."""
 
     kind: str  # the name of its class
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Module:
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
-    """The defaults are for a model that has none."""
+    """A sentence-transformers config. The defaults describe a model that has none."""
 
     pooling: Sequence[str] = ()
     modules: Sequence[Module] = ()  # in their order, the pooling among them
@@ -50,7 +50,7 @@ class EmbeddingConfig:
 
 
 def embedding_config(name: str | None, options: Mapping[str, Any]) -> EmbeddingConfig | None:
-    """Of a hub name or a folder. Cross-encoders and sparse models pool nothing, and have none."""
+    """The config of a hub name or a folder. It is None for cross-encoders and sparse models."""
     # The transformer may lie in a subfolder, with the list of modules above it.
     at_root = {key: value for key, value in options.items() if key != "subfolder"}
     for place in (options, at_root) if "subfolder" in options else (options,):

@@ -1,4 +1,4 @@
-"""Tells embeddings from other outputs. Pairs of texts are read by that, and `auto` goes by it."""
+"""Tells embeddings from other outputs, for reading pairs of texts and for `task=auto`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OF_TOKENS = re.compile(r"(hidden_states?|token_embeddings|sequence_output)[\W\d
 _OF_A_HEAD = re.compile(r"logits|scores|probs|probabilities", re.I)
 _BY_PRODUCTS = re.compile(r"attention|past_key_values|present|input_ids|extract_features")
 _LEAST_WIDTH = 8  # a direction or a rotation has unit length too
-_ROUNDING = 2e-3  # of a length, in float16
+_ROUNDING = 2e-3  # how far a unit length can be off in float16
 
 
 def is_feature(name: str) -> bool:
@@ -31,20 +31,20 @@ def is_bare(class_name: str) -> bool:
 
 
 def is_by_product(name: str, output: Tensor, embedding: Tensor) -> bool:
-    """Or else it may be what a head makes of the embedding, and what the model is for."""
+    """Whether an output is a side result, and not that of a head which the model exists for."""
     is_alike = output.shape[-1:] == embedding.shape[-1:] and not _OF_A_HEAD.search(name)
     return is_alike or is_feature(name) or bool(_BY_PRODUCTS.search(name))
 
 
 def could_be_embedding(outputs: Mapping[str, Tensor]) -> bool:
-    """Of the first of these outputs, which go by their names."""
+    """Whether the first of these outputs, which are keyed by name, could be an embedding."""
     first = next(iter(outputs.values()))
     is_alone = all(is_by_product(name, it, first) for name, it in outputs.items())
     return is_alone and first.is_floating_point() and first.ndim > 1
 
 
 def why_embedding(name: str, output: Tensor, facts: ModelFacts) -> str | None:
-    """By what the model and its output are called."""
+    """The reason to take an output for an embedding, from its name or the model's config."""
     if is_feature(name):
         return f"its output is {name}"
     if facts.timm_config and facts.class_count == 0 and output.ndim == 2:
@@ -53,21 +53,21 @@ def why_embedding(name: str, output: Tensor, facts: ModelFacts) -> str | None:
 
 
 def why_like_embedding(output: Tensor, facts: ModelFacts) -> str | None:
-    """By the values and the shape of an output whose name says nothing."""
+    """The reason to take an output for an embedding, from its shape and values."""
     if output.shape[-1] < _LEAST_WIDTH:
         return None
     if output.ndim <= 3 and output.shape[-1] == getattr(facts.config, "hidden_size", None):
         return "its output has the width of its hidden states"
     values = output.float()
     is_unit = output.ndim == 2 and bool(((values.norm(dim=1) - 1).abs() < _ROUNDING).all())
-    # So have the probabilities of a classifier that is sure, but they add up to 1 as well.
+    # A confident classifier's probabilities have unit length too, but they also add up to 1.
     if is_unit and bool((values.abs().sum(1) > 1.5).all()):
         return "its output rows have unit length"
     return None
 
 
 def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
-    """The config may be that of a body with another head, so a model of the user's is run."""
+    """Whether the model gives embeddings. A user's model is run, as its config may omit a head."""
     if type(facts.module).__module__.startswith("transformers.models."):
         return is_bare(type(facts.module).__name__)
     if facts.model is None:
@@ -76,7 +76,7 @@ def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
     try:
         outputs = named_outputs(facts.model, batch())
         name, first = next(iter(outputs.items()))
-    except Exception:  # the stages that need it to run say why it does not
+    except Exception:  # a later stage reports why the model does not run
         return False
     return could_be_embedding(outputs) and bool(
         why_embedding(name, first, facts) or why_like_embedding(first, facts)
@@ -91,7 +91,7 @@ def named_outputs(model: Any, batch: Batch) -> dict[str, Tensor]:
         module = copy.deepcopy(model).to("cpu", torch.float32).eval()
         try:
             found = module(**dict(zip(batch.names or (), batch.inputs, strict=True)))
-        except TypeError:  # it has other names for them
+        except TypeError:  # the model has other names for its inputs
             found = module(*batch.inputs)
     if not isinstance(found, Mapping):
         found = dict(enumerate(found if isinstance(found, tuple | list) else [found]))

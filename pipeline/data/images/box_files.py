@@ -14,7 +14,7 @@ _KINDS = ("images", "labels")  # the folders in which the two trees differ
 
 
 def entries_of(images: Sequence[Path], entries: Iterable[str], source: Path) -> dict[Path, str]:
-    """By the file's name less its suffix, and by as many of its folders as both have."""
+    """Each image's entry in the labels, matched by file stem and then by parent folders."""
     by_stem = defaultdict(list)
     for entry in entries:
         by_stem[_parts(entry)[0]].append(entry)
@@ -23,7 +23,7 @@ def entries_of(images: Sequence[Path], entries: Iterable[str], source: Path) -> 
         for image in images
         for entry in by_stem.get(_parts(image.name)[0], ())
     ]
-    # Where folders tell val/1 from train/1, the one is not the other even if that has no entry.
+    # If folders tell val/1 from train/1, never match the two, even if one has no entry.
     has_folders = any(likeness[0] > 1 for likeness, _, _ in fits)
     found: dict[Path, tuple[tuple[int, ...], str]] = {}
     owners: dict[str, tuple[tuple[int, ...], Path]] = {}
@@ -36,8 +36,8 @@ def entries_of(images: Sequence[Path], entries: Iterable[str], source: Path) -> 
         ):
             if rival is not None and rival[0] == likeness:
                 raise InputError(
-                    f"{source}: {whose} goes as well with {own} as with {rival[1]}. Give data.path "
-                    "and data.label for one split, and no two images the same name."
+                    f"{source}: {whose} matches both {own} and {rival[1]}. Point data.path and "
+                    "data.label at one split, and give each image a different name."
                 )
         if image not in found and entry not in owners:
             found[image], owners[entry] = (likeness, entry), (likeness, image)
@@ -54,7 +54,7 @@ def ignored_category(reading: Reading, names: Mapping[int, str]) -> int | None:
 
 
 def _parts(name: str) -> list[str]:
-    """From the stem upwards. Windows reads both kinds of slash."""
+    """The file's stem, then its folders from the inside out. Both kinds of slash are accepted."""
     path = PureWindowsPath(unicodedata.normalize("NFC", name).casefold())
     return [path.stem, *(part for part in path.parts[-2::-1] if part not in _KINDS)]
 

@@ -18,7 +18,7 @@ from pipeline.data.labels.boxes import Box, BoxLabels, Categories
 from pipeline.data.reading import Reading
 
 _FORMAT = "COCO's bbox is left, top, width and height, in pixels"
-_OVERHANG, _OVERHANGING = 1.1, 0.1  # of a side; and the share of boxes that may reach so far
+_OVERHANG, _OVERHANGING = 1.1, 0.1  # at most 10% of the boxes may reach past 1.1 times a side
 
 _Length = Annotated[FiniteFloat, Field(ge=0)]
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # so that 1, 1.0 and "1" are one

@@ -1,4 +1,8 @@
-"""Decides which value is white in images of 16 or 32 bits, whose values often use fewer."""
+"""Decides which value is white in 16- and 32-bit images, which often use fewer bits.
+
+White is 65,535 for integers that reach a quarter of that, and 1 or 255 for floats. Any other range
+needs `bit_depth`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ class BitDepth:
     files: Sequence[Path]
     stated: int | None = None
     may_guess: bool = False
-    guess: int | None = None  # set once one was made
+    guess: int | None = None  # the number of bits, once it had to be guessed
 
     def white(self, path: Path, values: np.ndarray) -> int:
         if values.min() < 0:
@@ -33,7 +37,7 @@ class BitDepth:
         if self.stated and peak <= 2**self.stated - 1:
             return int(2**self.stated - 1)
         if not self.stated:
-            peak = max(peak, self._peak)  # one dark image among bright ones is only dark
+            peak = max(peak, self._peak)  # a single dark image does not mean a lower bit depth
             if is_float and (peak <= 1 or 64 <= peak <= 255):
                 return 1 if peak <= 1 else 255
             # 8 bits that were widened to 16 are multiples of 257, however dark the image is.
@@ -49,9 +53,9 @@ class BitDepth:
             fact = f"fits {bits} bits, so which value is white is not known"
         kind = "floats" if is_float else "integers"
         raise InputError(
-            f"{path} holds {8 * values.itemsize}-bit {kind}, and the images' largest, {peak:g}, "
-            f"{fact}. Say how many bits they use, such as data.bit_depth={bits}, which makes "
-            f"{2**bits - 1} white."
+            f"{path} holds {8 * values.itemsize}-bit {kind}, and the images' largest value, "
+            f"{peak:g}, {fact}. Say how many bits they use, such as data.bit_depth={bits}, which "
+            f"makes {2**bits - 1} white."
         )
 
     @cached_property

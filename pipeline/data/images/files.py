@@ -42,9 +42,9 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
 
 
 def read_image(path: Path, mode: str, white: Callable[[Path, np.ndarray], int]) -> Image.Image:
-    """Transparency is dropped, as the loaders that models are trained with drop it.
+    """Decodes an image. Transparency is dropped, as training loaders drop it.
 
-    `white` is asked which value that is, in a file with over 8 bits to a channel.
+    For a file with more than 8 bits per channel, `white` gives the value of white.
     """
     with opened(path) as stored:
         values = _deep_values(path, stored)
@@ -59,7 +59,7 @@ def read_image(path: Path, mode: str, white: Callable[[Path, np.ndarray], int]) 
 
 
 def largest_deep_value(path: Path) -> float:
-    """0 for a file with 8 bits to a channel."""
+    """The image's largest value, or 0 if it has 8 bits per channel."""
     with opened(path) as image:
         values = _deep_values(path, image)
         return 0 if values is None else float(values.max())
@@ -73,7 +73,7 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 
 def fingerprint(path: Path) -> bytes:
-    """Equal for copies of a file. It reads only the start, the middle and the end."""
+    """A hash that is equal for copies of a file. It reads only the start, middle and end."""
     try:
         size = path.stat().st_size
         digest = hashlib.blake2b(str(size).encode(), digest_size=12)
@@ -102,7 +102,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise too_large_image(path, "has too many pixels") from error
     except UnidentifiedImageError as error:
-        raise _unreadable(path, "its content is no image of a known format") from error
+        raise _unreadable(path, "its content is not an image of a known format") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise _unreadable(path, getattr(error, "strerror", None) or error) from error
 
@@ -112,12 +112,13 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _deep_values(path: Path, image: Any) -> np.ndarray | None:
-    """Those of an image that has over 8 bits to a channel, and has not been decoded yet."""
+    """The values of an undecoded image with more than 8 bits per channel, or else None."""
     if image.mode.startswith(("I", "F")):
         return np.nan_to_num(np.asarray(_upright(image)), posinf=0, neginf=0)
     if not any(re.search(r"RGB[AX]?;16", str(tile.args)) for tile in image.tile):
         return None
-    # In colour Pillow keeps only each value's high byte. In the other byte order that is the low.
+    # For colour, Pillow keeps only the high byte. Decoding in the other byte order gives the low
+    # one.
     swapped: Any
     with opened(path) as swapped:
         swapped.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in swapped.tile]

@@ -1,4 +1,4 @@
-"""What a model shows of the images that it takes, and the usual ways to prepare them."""
+"""Infers the shape of the images that a model takes, and suggests the usual preprocessing."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ImageInput:
 
 
 def stated_input(facts: ModelFacts) -> ImageInput | None:
-    """Of an exported model, or one with an example input, if that is one image."""
+    """The input that an exported model or an example input states, if it is a single image."""
     stated = facts.specs or facts.examples
     if len(stated) != 1 or len(shape := (stated[0].shape or ())[1:]) != 3:
         return None
@@ -45,7 +45,7 @@ def stated_input(facts: ModelFacts) -> ImageInput | None:
 
 
 def guessed_numbers(facts: ModelFacts, files: Sequence[Path]) -> dict[str, Any] | None:
-    """What `preprocess` takes as numbers, or None where the model seems to take no images."""
+    """A guess at `preprocess` as numbers, or None if the model does not seem to take images."""
     taken = stated_input(facts) or _convolved_input(facts)
     if taken is None:
         return None
@@ -78,7 +78,7 @@ def unstated_refusal(facts: ModelFacts, files: Sequence[Path]) -> InputError:
     check = "" if stated and stated.size else " Check the size too: the model does not state it."
     return InputError(
         "nothing says how the model's images are prepared, and a guess would change every score. "
-        "Set the data's `preprocess` as in training. The usual choices:\n"
+        "Set data.preprocess to match the model's training. The usual choices:\n"
         + "".join(lines).replace('"', "")
         + "It may also be the name of a timm or Hugging Face model, or the dotted path of your "
         f"transform.{check}"
@@ -93,7 +93,7 @@ def _convolved_input(facts: ModelFacts) -> ImageInput | None:
 
 
 def _first_convolution(module: nn.Module) -> Any:
-    """By attribute and not by class, so that quantized ones count too."""
+    """The first convolution. It is found by its attributes, so that quantized ones count too."""
     found = (part for part in module.modules() if isinstance(getattr(part, "in_channels", ""), int))
     return next(
         (part for part in found if isinstance(getattr(part, "kernel_size", ""), tuple)), None

@@ -14,7 +14,7 @@ from pipeline.data.images.files import find_files
 from pipeline.data.images.placement import Placement
 from pipeline.data.reading import Reading
 
-# What each reads, and its class. The first whose `reads` is true gets the path.
+# A description and a class for each reader. The first whose `reads` is true gets the path.
 READERS = {
     "a COCO file of boxes": "pipeline.data.images.coco_labels.CocoLabels",
     "a folder of YOLO's text files": "pipeline.data.images.yolo_labels.YoloLabels",
@@ -23,7 +23,7 @@ READERS = {
 
 
 class LabelReader(ABC):
-    is_annotation = True  # or else `read` gives a tensor, which is the sample's label
+    is_annotation = True  # if false, `read` gives a tensor, which becomes the sample's label
     notes: Sequence[str] = ()
 
     def __init__(self, path: Path, root: Path, images: Sequence[Path], reading: Reading) -> None:
@@ -33,22 +33,22 @@ class LabelReader(ABC):
     @classmethod
     @abstractmethod
     def reads(cls, path: Path) -> bool:
-        """Whether the file or folder is of its kind."""
+        """Whether this reader can read the file or folder."""
 
     @abstractmethod
     def read(self, image: Path, placement: Placement) -> Any:
-        """One image's labels. It is asked many times, and must give the same each time."""
+        """One image's labels. It is called many times, and must give the same result each time."""
 
 
 def _label_path(label: object, root: Path) -> Path | None:
-    """It may be given from the working folder, the images' folder or the one above that."""
+    """Finds `label` relative to the working folder, the images' folder or its parent."""
     given = with_home(str(label))
     places = (given, root / given, root.absolute().parent / given)
     return next((place for place in places if place.exists()), None)
 
 
 def refuse_borrowed_labels(label: object, root: Path, other: Path) -> None:
-    """Labels go by names, and splits often number their files alike."""
+    """Refuses labels that may belong to `other`, since splits often reuse the same file names."""
     own, theirs = (_label_path(label, it) for it in (root, other))
     if own and theirs and own.samefile(theirs):
         found = (find_files(it) for it in (root, other) if it.is_dir())
@@ -69,7 +69,8 @@ def label_reader(root: Path, images: Sequence[Path], reading: Reading) -> LabelR
     for kind in map(plugins.locate, READERS.values()):
         if kind.reads(path):
             reader: LabelReader = kind(path, root, images, reading)
-            if reader.is_annotation:  # boxes, whose scoring would fail only after calibration
+            # fail now, since scoring boxes would fail only after calibration
+            if reader.is_annotation:
                 plugins.require_module("pycocotools.coco")
             return reader
     raise InputError(f"data.label: {path} is none of: {kinds}.")

@@ -1,4 +1,4 @@
-"""Masks from a folder: a class for each pixel, moved as the image's preprocessing moves it."""
+"""Reads a folder of masks, and resizes and crops each one as its image is preprocessed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SURVEYED = 256
 _UNLABELLED = "255"
 _WHITES = (255, 65535)
 _COLOURS_SHOWN = 8
-_COLOUR = 1 << 24  # added to a colour's number, which so differs from every grey's
+_COLOUR = 1 << 24  # added to a colour's number, so that it differs from every grey value
 
 
 class MaskLabels(LabelReader):
@@ -32,7 +32,7 @@ class MaskLabels(LabelReader):
 
     def __init__(self, path: Path, root: Path, images: Sequence[Path], reading: Reading) -> None:
         masks, folder, above = find_files(path)[0], path.resolve(), root.resolve()
-        if above.is_relative_to(folder):  # they lie among the images
+        if above.is_relative_to(folder):  # the masks lie among the images
             masks = masks_among(masks, path) or list(filter(is_named_as_mask, masks))
         taken = {folder / it.relative_to(path) for it in masks}
         images = [it for it in images if above / it.relative_to(root) not in taken]
@@ -73,7 +73,7 @@ class MaskLabels(LabelReader):
 
     @cached_property
     def _white(self) -> int | None:
-        """The value beside 0 in black and white masks."""
+        """The value of white, if the masks are only black and white."""
         if self._reading.classes is not None or self._reading.ignore_label is not None:
             return None
         masks, seen = list(self._masks.values()), {0}
@@ -116,7 +116,7 @@ def _fitted(mask: Path, image: Path, size: tuple[int, int]) -> np.ndarray:
     with opened(image) as photo:
         orientation = photo.getexif().get(ExifTags.Base.Orientation, 1)
     with opened(mask) as stored:
-        if not _has_shape(stored.size, size):  # it was drawn on the image as that is stored
+        if not _has_shape(stored.size, size):  # the mask was drawn before the image's EXIF rotation
             stored.getexif().setdefault(ExifTags.Base.Orientation, orientation)
         upright = ImageOps.exif_transpose(stored) or stored
         if not _has_shape(upright.size, size):
@@ -128,17 +128,17 @@ def _fitted(mask: Path, image: Path, size: tuple[int, int]) -> np.ndarray:
 
 
 def _has_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
-    """Whether one is the other scaled, to within a pixel."""
+    """Whether the two sizes have the same proportions, to within a pixel."""
     return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
 
 
 def _values(mask: Image.Image) -> np.ndarray:
-    """A palette's indices, greys, or colours."""
+    """The value of each pixel: a palette index, a grey level or a colour's number."""
     if mask.mode in ("P", "PA"):
         indices = np.atleast_3d(np.array(mask))[..., 0].astype(np.int64)
         palette = np.array(mask.getpalette() or [], np.int64).reshape(-1, 3)
         used = np.unique(indices)
-        # Optimisers store a grey image so, and their indices then mean nothing.
+        # PNG optimisers store grey images with a palette, whose indices then mean nothing.
         is_grey = used[-1] < len(palette) and (palette == palette[:, :1]).all()
         are_distinct = is_grey and len(set(palette[used, 0])) == len(used) and palette.any()
         return palette[indices, 0] if are_distinct else indices

@@ -26,7 +26,7 @@ def is_named_as_mask(file: Path) -> bool:
 def paired(
     images: Sequence[Path], root: Path, masks: Sequence[Path], folder: Path
 ) -> dict[Path, Path]:
-    """The mask of each image that has one. Subfolders settle which, where several have its name."""
+    """The mask of each image that has one. If several masks have its name, subfolders decide."""
     by_name: dict[str, list[Path]] = defaultdict(list)
     for mask in masks:
         stem = mask.stem.casefold()
@@ -42,7 +42,7 @@ def paired(
     for image, own in found.items():
         place = _folders(image, root)
         alike = [it for it in own if _folders(it, folder) == place]
-        # One that lies in another subfolder is another image's, unless the masks are not divided.
+        # A mask in another subfolder belongs to another image, unless the masks have no subfolders.
         own = alike or [it for it in own if not (place and _folders(it, folder))]
         if len(own) > 1:
             raise InputError(f"both {own[0]} and {own[1]} could be the mask of {image}. Keep one.")
@@ -54,7 +54,7 @@ def paired(
 
 
 def masks_among(files: Sequence[Path], root: Path) -> list[Path]:
-    """Those that are plainly masks of the others, by their folder's name or by their own."""
+    """The files that are clearly masks of the other files, by their own or their folder's name."""
     named = {
         it
         for it in files
@@ -67,7 +67,8 @@ def masks_among(files: Sequence[Path], root: Path) -> list[Path]:
     matched = sum(_OF_MASK.sub("", it.stem.casefold()) in stems for it in masks)
     if 2 * matched <= len(named):
         return []
-    with opened(masks[0]) as first:  # or else `mask` is a class of photos
+    # photos have many colours, and `mask` may be the name of a class
+    with opened(masks[0]) as first:
         return masks if first.convert("RGB").getcolors(_MOST_COLOURS) else []
 
 
@@ -76,6 +77,6 @@ def is_lossy(file: Path) -> bool:
 
 
 def _folders(file: Path, root: Path) -> list[str]:
-    """Without those that only say which of the two it is."""
+    """The file's subfolders, except those named like `images` or `masks`."""
     parts = (part.casefold() for part in file.parent.relative_to(root).parts)
     return [it for it in parts if not (_MASK_FOLDER.search(it) or re.search(rf"({_IMAGE})s?$", it))]

@@ -1,6 +1,6 @@
-"""Finds where an image lies in the model's input, by sending a known shape through its transform.
+"""Finds where an image lies in the model's input, by sending a test pattern through its transform.
 
-That needs no knowledge of the transform, so it holds for the user's own too.
+This needs no knowledge of the transform, so it works for the user's own transform too.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from torch import Tensor
 from pipeline.core.errors import InputError, describe
 from pipeline.data.images.transforms import ImageTransform
 
-_MARK_SHARES = (0.7, 0.2, 0.05)  # of a side. A tight crop shows only a small mark whole
-_SEEDS = 12  # a flip of every second image escapes them once in 2,000 times
+_MARK_SHARES = (0.7, 0.2, 0.05)  # of a side. After a tight crop, only a small mark is whole
+_SEEDS = 12  # this misses a random flip of half the images once in 2,000 times
 _MOST_CHANNELS = 4
 _SNAP = 1.5  # pixels by which a resize without smoothing may seem to move an edge
 _MISPLACED = 0.01  # of the mark's area
@@ -38,7 +38,7 @@ class Placement:
     offset: tuple[float, float]
 
     def to_input(self, points: Tensor) -> Tensor:
-        """The last axis holds x and y in turn, as boxes of corners do. Nothing is clipped."""
+        """Maps points whose last axis alternates x and y, such as boxes. Nothing is clipped."""
         scale, offset = self._along(points)
         return points * scale + offset
 
@@ -53,7 +53,7 @@ class Placement:
         return box.clamp(min=0).minimum(torch.tensor(self.input_size * 2))
 
     def placed(self, pixels: Tensor, fill: int) -> Tensor:
-        """A (height, width) map of the image as it lies in the input, by the nearest pixel."""
+        """Moves a (height, width) map, such as a mask, to where the image lies in the input."""
         x, y = (
             ((torch.arange(length, dtype=torch.float64) + 0.5 - offset) / scale).floor().long()
             for length, scale, offset in zip(self.input_size, self.scale, self.offset, strict=True)
@@ -69,7 +69,7 @@ class Placement:
 
 
 class Placements:
-    """Of one transform, by the image's size."""
+    """Finds and caches one transform's placement for each image size."""
 
     def __init__(self, transform: ImageTransform) -> None:
         self._transform = transform
@@ -90,7 +90,7 @@ class Placements:
         return self._known[size]
 
     def _measured(self, size: Size, mark: np.ndarray, box: Sequence[int]) -> Placement | None:
-        """None where the input does not show the whole mark."""
+        """The placement, or None if the input does not show the whole mark."""
         bright, dark = self._sent(mark), self._sent(~mark)
         if bright.shape != dark.shape:
             return None
@@ -115,7 +115,7 @@ class Placements:
         return placement
 
     def _sent(self, mark: np.ndarray, seed: int = 0) -> Tensor:
-        """The brightness of the input that is made of a black and white image."""
+        """Sends a black and white image through the transform, and returns its brightness."""
         try:
             inputs = self._transform(Image.fromarray(mark).convert(self._transform.mode), seed)
         except Exception as error:
@@ -129,14 +129,14 @@ class Placements:
 
     def _unknown(self, why: str) -> InputError:
         return InputError(
-            "where an image lies in the model's input is not known, since its preprocessing "
+            "the labels cannot be lined up with the model's input, since its preprocessing "
             f"({self._transform.origin}) {why}. Set data.preprocess to a transform for "
             "evaluation, or prepare the inputs and their labels in a `factory`."
         )
 
 
 def _mark(size: Size, sides: Sequence[int], share: float) -> tuple[np.ndarray, Sequence[int]]:
-    """A box in the middle, less a notch at its top left; and the box's corners."""
+    """The test pattern, a centred box with a notch at its top left, and the box's corners."""
     width, height = (max(1, round(side * share)) for side in sides)
     left, top = (size[0] - width) // 2, (size[1] - height) // 2
     mark = np.zeros(size[::-1], bool)

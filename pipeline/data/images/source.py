@@ -31,7 +31,7 @@ _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spread
 
 class ImageSource(Source):
     quickly_read = 256
-    beside: Sequence[Path] = ()  # other images, on which a model made with these will run
+    beside: Sequence[Path] = ()  # the evaluation images, whose shapes an export must also take
 
     def __init__(self, root: Path, reading: Reading) -> None:
         self._files, others = find_files(root) if root.is_dir() else ([root], [])
@@ -68,7 +68,7 @@ class ImageSource(Source):
                 f"left out {len(masks)} masks. To score on them, set data.label={masks[0].parent}"
             )
         if others:
-            notes.append(f"left out {len(others)} file(s) that are no images, such as {others[0]}")
+            notes.append(f"left out {len(others)} file(s) that are not images, such as {others[0]}")
         self._folders: Sequence[str] = [""] * len(self._files)
         self._labels: dict[str, int] = {}
         paths = [file.parent.relative_to(self._root).parts for file in self._files]
@@ -81,7 +81,10 @@ class ImageSource(Source):
             self.assumed_classes = found.assumed_classes
             notes += found.notes
         elif reading.classes is not None:
-            raise InputError(f"{root} has no labels. For those, give it a folder for each class.")
+            raise InputError(
+                f"{root} has no labels. To use `classes`, put the images in one folder for each "
+                "class."
+            )
         if reading.ignore_label is not None and self._reader is None:
             raise InputError(
                 "`ignore_label` has no effect on images without masks or boxes. Leave it out."
@@ -111,7 +114,10 @@ class ImageSource(Source):
         return self._shapes[size]
 
     def other_shapes(self) -> Collection[tuple[torch.Size, ...]]:
-        """Where inputs differ in shape, the next may be upright though all so far were wide."""
+        """Wide and tall input shapes, if image sizes vary.
+
+        A later image may have either orientation.
+        """
         folders = (self._files, self.beside) if len(self._probed) > 1 else ()
         files = (it for own in folders for it in own[:: max(1, len(own) // _SIZES_LOOKED_AT)])
         sizes: list[tuple[int, int]] = []

@@ -34,10 +34,10 @@ class ImageTransform:
     origin: str
     mode: str = "RGB"
     is_guess: bool = False
-    processor: Any = None  # of transformers, if that does the work
+    processor: Any = None  # the transformers image processor, if one does the work
 
     def __call__(self, image: Image.Image, seed: int) -> dict[str, Tensor]:
-        """Inputs by name. A lone one has the empty name."""
+        """The model's inputs by name. A single unnamed input has the name ""."""
         with _seeded(seed):
             result = self.function(image)
         named = result if isinstance(result, Mapping) else {"": result}
@@ -125,7 +125,7 @@ def image_transform(
     if facts.hub_name is not None:
         with (
             naming_absent_timm(facts.hub_name),
-            fetching(facts.hub_name, "the image processor of", "Or set the data's `preprocess`."),
+            fetching(facts.hub_name, "the image processor of", "Or set data.preprocess."),
         ):
             processor = from_hub(
                 "AutoImageProcessor", facts.hub_name, facts.hub_options, PROCESSOR_FILES
@@ -144,7 +144,10 @@ def image_transform(
 
 
 def at_size(transform: ImageTransform, size: int | list[int], facts: ModelFacts) -> ImageTransform:
-    """An image processor with another size. One number is that of the shorter side."""
+    """The transform with its image processor set to another size.
+
+    One number is the shorter side.
+    """
     processor = transform.processor
 
     def sides_of(name: str) -> dict[str, int]:
@@ -165,7 +168,7 @@ def at_size(transform: ImageTransform, size: int | list[int], facts: ModelFacts)
 
 
 def _of_numbers(given: Mapping[str, Any], stated: ImageInput | None) -> ImageTransform:
-    """What they leave out follows the input that the model states."""
+    """The transform for `preprocess` as numbers. The model's stated input fills in missing keys."""
     values = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
     if stated:
         dtype = "uint8" if stated.is_uint8 else "float32"
@@ -207,7 +210,7 @@ def _of_processor(processor: Any, origin: str, facts: ModelFacts, **sizes: Any) 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """A transform that augments must still give every model the same sample."""
+    """Seeds all generators, so that a random transform gives every model the same sample."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)

@@ -31,8 +31,8 @@ class YoloLabels(LabelReader):
         entries = entries_of(images, files, path)
         if not entries:
             raise InputError(
-                f"no file in {path} is named as an image in {root}: it has {next(iter(files))}, "
-                f"and {images[0].name} would need {images[0].stem}.txt."
+                f"no file in {path} has the name of an image in {root}: it has "
+                f"{next(iter(files))}, and {images[0].name} would need {images[0].stem}.txt."
             )
         source, about = self._description(path)
         self._names, self._has_keypoints = _names(about, source), "kpt_shape" in about
@@ -54,7 +54,7 @@ class YoloLabels(LabelReader):
 
     @classmethod
     def reads(cls, path: Path) -> bool:
-        """A folder of masks may hold a text file too."""
+        """Whether the folder holds YOLO labels, and not masks with a stray text file."""
         stems = {it.stem for it in find_files(path)[0]} if path.is_dir() else None
         return stems is not None and any(not stems or it.stem in stems for it in _text_files(path))
 
@@ -70,7 +70,7 @@ class YoloLabels(LabelReader):
         return decoded(file.read_bytes(), file, "Save it as UTF-8.", self._encoding)
 
     def _description(self, folder: Path) -> tuple[Path | None, Mapping[str, Any]]:
-        """The nearest file that names the classes, and what it says."""
+        """The nearest file that names the classes, and its content."""
         places = [folder, *folder.absolute().parents[:2]]
         for file in (
             it for place in places for own in _NAME_FILES for it in sorted(place.glob(own))
@@ -86,7 +86,7 @@ class YoloLabels(LabelReader):
         return None, {}
 
     def _parsed(self, file: Path, source: Path | None) -> list[Box]:
-        boxes: dict[Box, None] = {}  # a line that is there twice is one object
+        boxes: dict[Box, None] = {}  # a repeated line counts as one object
         for number, line in enumerate(self._text(file).splitlines(), 1):
             if not (words := line.partition("#")[0].split()):
                 continue
@@ -117,13 +117,13 @@ def _names(about: Mapping[str, Any], source: Path | None) -> dict[int, str]:
 
 
 def _box(words: Sequence[str]) -> Box:
-    """Of a line that has a box, or the points of an outline."""
+    """Parses a line that has a box, or the points of an outline whose bounds are taken."""
     category, *values = map(float, words)
     if len(values) < 4 or len(values) % 2:
         hint = ", as a prediction with its score has" * (len(values) == 5)
         raise ValueError(f"it has {len(words)} values{hint}")
     if not category.is_integer() or category < 0:
-        raise ValueError(f"{words[0]} is no class number")
+        raise ValueError(f"{words[0]} is not a class number")
     if stray := next((it for it in values if not -_OVERHANG <= it <= 1 + _OVERHANG), None):
         raise ValueError(f"{stray:g} is not a share of the image's side")
     xs, ys = values[::2], values[1::2]

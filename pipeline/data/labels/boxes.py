@@ -13,10 +13,10 @@ Box = tuple[Sequence[float], int, bool]  # its corners, its category, and whethe
 
 @dataclass(frozen=True)
 class Categories:
-    """Those of all the labels, by their ids."""
+    """The categories of a set of labels, by their ids."""
 
     names: Mapping[int, str]  # empty where the labels have none
-    used: Set[int]  # by a box
+    used: Set[int]  # the ids that at least one box has
     are_positions: bool = False  # the ids count a model's classes from 0
 
 
@@ -37,7 +37,7 @@ class BoxLabels:
         )
 
     def numbered(self, classes: Mapping[int, int]) -> BoxLabels:
-        """With other ids. A box whose category has none is left out."""
+        """These boxes with their categories mapped by `classes`. Unmapped boxes are left out."""
         own = torch.tensor([classes.get(it, -1) for it in self.classes.tolist()], dtype=torch.long)
         kept = own >= 0
         return replace(

@@ -15,7 +15,7 @@ from pipeline.data.numbers import MISSING, NUMBER, read_numbers
 from pipeline.data.reading import Classes, Reading
 
 NO_LABEL = -1  # analyses pass over a negative label
-UNSCORED = -100  # of padding, and of a word's later tokens, as torch and transformers mark them
+UNSCORED = -100  # the label of padding and of a word's later tokens, as in transformers
 
 _MOST_SHOWN = 6
 _SYNSET = re.compile(r"n\d{8}")
@@ -25,7 +25,7 @@ _IMAGENET_CLASSES = 1000
 
 @dataclass(frozen=True)
 class ClassNames:
-    """Each name, `_exact` and `_folded`, with its position. One that two share has None."""
+    """The position of each class, under its `_exact` and `_folded` name. A shared name has None."""
 
     positions: Mapping[str, int | None]
     listed: tuple[str, ...]  # as written, for messages
@@ -48,7 +48,7 @@ def class_names(
     named = dict(getattr(facts.config, "id2label", None) or {})
     named = named or dict(enumerate(timm_config.get("label_names") or ()))
     count = count or facts.class_count or len(named) or timm_config.get("num_classes")
-    if len(named) != count:  # they are those of another head
+    if len(named) != count:  # the names belong to another head
         named = {}
     are_synsets = all(_SYNSET.fullmatch(name) for name in found)
     is_imagenet = are_synsets or (timm_config.get("num_classes") == count and not named)
@@ -74,9 +74,9 @@ def label_values(
     facts: ModelFacts | None,
     unlabelled: Collection[str] = (),
 ) -> tuple[Mapping[str, float], list[str]]:
-    """Each distinct label's class index, or the scores of a regression; and notes on that.
+    """Each distinct label's class index or regression target, and notes on what was assumed.
 
-    `places` says where each stands. `unlabelled` are skipped unless they name a class.
+    `places` says where each label first occurs. `unlabelled` are skipped unless they name a class.
     """
     known = class_names(reading.classes, facts or ModelFacts(), places)
     numbers = read_numbers(places)
@@ -89,25 +89,29 @@ def label_values(
     ]
     found = {name: numbers[name] for name in places if name not in skipped}
     if not found:
-        raise InputError(f"{next(iter(places.values()))} has no label, and nor has any other")
+        raise InputError(
+            f"{next(iter(places.values()))} has no label, and neither has any other sample"
+        )
     values = _indices(found, known, places, reading.classes is not None)
     if not all(float(value).is_integer() for value in values.values()):
         notes = [f"{places[name]} has no label" for name in skipped[:1]]
         return {name: float(values.get(name, "nan")) for name in places}, notes
-    # To a regression -1 is a value, so a missing one must differ from it.
+    # In a regression −1 is a valid target, so a missing label needs another mark.
     mark = int(min(values.values())) - 1 if NO_LABEL in values.values() else NO_LABEL
     indices = {name: int(values.get(name, mark)) for name in places}
     is_signed = set(found.values()) == {-1, 1} and min(values.values()) >= 0
     notes = ["the labels are only -1 and +1, so they are two classes"] if is_signed else []
     if blank := [name for name in places if indices[name] < 0]:
-        notes.append(f"{blank[:_MOST_SHOWN]} count as without a class, as in {places[blank[0]]}")
+        notes.append(
+            f"{blank[:_MOST_SHOWN]} are skipped as having no class, as in {places[blank[0]]}"
+        )
     return indices, notes
 
 
 def _indices(
     found: Mapping[str, float | None], known: ClassNames, places: Mapping[str, str], is_users: bool
 ) -> Mapping[str, float]:
-    """All labels are names or all are positions. Mixing the two would merge classes."""
+    """Reads the labels all as names or all as positions. Mixing the two would merge classes."""
     named: dict[str, float] = {}
     for name, number in found.items():
         matches = (known.find(spelling) for spelling in (name, _plain(name, number)))
@@ -153,7 +157,7 @@ def _indices(
 
 
 def _plain(name: str, number: float | None) -> str:
-    """So that 1.0 and +1 are the class named 1."""
+    """A number's plain spelling, so that 1.0 and +1 both match the class named 1."""
     return name if number is None else f"{number:.15g}"
 
 
@@ -189,7 +193,7 @@ def _imagenet() -> ClassNames:
 
 
 def with_synonyms(named: Iterable[tuple[int, str]]) -> ClassNames:
-    """'tabby, tabby cat' answers to the whole, and to each part."""
+    """Class names in which 'tabby, tabby cat' matches as a whole and by each of its parts."""
     positions: dict[str, int | None] = {}
     listed = []
     for position, name in named:
@@ -201,7 +205,10 @@ def with_synonyms(named: Iterable[tuple[int, str]]) -> ClassNames:
 
 
 def _exact(name: str) -> str:
-    """Tells the class 'a' from the class 'A'. No folded name has an underscore."""
+    """The key that tells the class 'a' from 'A'.
+
+    Its underscore keeps it apart from folded names.
+    """
     return f"_{name}"
 
 

@@ -14,7 +14,8 @@ from pipeline.data.labels.classes import NO_LABEL, label_values
 from pipeline.data.numbers import read_numbers
 from pipeline.data.reading import Reading
 
-# Samples of a stream that are read past a limit, for their labels alone. It may have no end.
+# How many samples past the limit are read from a stream, only for their labels. The stream may be
+# endless.
 LOOK_AHEAD = 10_000
 
 _UNLABELLED_PIXEL = 255
@@ -22,9 +23,10 @@ _VALUES_AT_ONCE = 2**20
 
 
 class Labels:
-    """Is shown every label, is settled, and then turns each into its class index.
+    """Turns labels into class indices. Add every label, call `settle`, and then call the object.
 
-    Targets that are no classes, such as a regression's or several tags at once, stay as they are.
+    One-hot rows become the class that they mark, and labels of only −1 and +1 become 0 and 1.
+    Targets that are not classes, such as a regression's or several tags at once, are unchanged.
     """
 
     def __init__(self, reading: Reading) -> None:
@@ -37,10 +39,10 @@ class Labels:
         self._are_whole = self._are_integers = self._are_one_hot = True
         self._changes: dict[int, int] = {}
         self._are_dropped = False
-        self._written: dict[float, float] = {}  # the number that each class index was
+        self._written: dict[float, float] = {}  # for each class index, the number as it was written
 
     def code(self, name: str, where: str) -> int:
-        """What stands for a label given as text until all are settled."""
+        """A temporary number for a label given as text, to store until `settle` is called."""
         self._places.setdefault(name, where)
         return self._codes.setdefault(name, len(self._codes))
 
@@ -69,7 +71,7 @@ class Labels:
         return bool(self._shapes) and self._are_whole and (is_pair or self.is_one_hot)
 
     def settle(self) -> list[str]:
-        """Returns notes on what was done."""
+        """Decides what the labels stand for, and returns notes on what was done."""
         try:
             return self._settle_names() if self._codes else self._settle_numbers()
         except InputError as error:
@@ -121,7 +123,7 @@ class Labels:
 
     @property
     def _from_minus_one(self) -> set[int]:
-        """Lower ones, such as −100, mark samples to skip, whatever −1 is."""
+        """The labels from −1 up. Lower ones, such as −100, always mark samples to skip."""
         return {number for number in self._numbers if number >= -1}
 
     @property
@@ -151,7 +153,7 @@ class Labels:
             places = dict.fromkeys(map(str, range(shape[0])), places["1"])
         is_single = all(shape.numel() == 1 for shape in self._shapes)
         is_mask = self._are_integers and all(len(shape) > 1 for shape in self._shapes)
-        # In an image that is a target, 255 is one shade among its neighbours.
+        # If the target is an image, 255 is an ordinary shade, and values just below it occur too.
         has_mark = is_mask and {n for n in numbers if n > 250} == {_UNLABELLED_PIXEL}
         is_signed = self._from_minus_one == {-1, 1} and (is_single or self._are_integers)
         if is_told or has_mark or is_signed:

@@ -13,7 +13,7 @@ from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.labels.classes import class_names
 from pipeline.data.reading import Reading
 
-_REMEDY = "To label them, map each to its output: classes={FOLDER:INDEX,...}"
+_REMEDY = "To label them, map each to its output: data.classes={FOLDER:INDEX,...}"
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|dev|eval)(ing|ation|set)?(?![a-z])")
 _NEEDS_NO_QUOTES = re.compile(r"0|[1-9][0-9]*|(?!(true|false|null|inf|nan)$)[a-z]\w*", re.I | re.A)
 _IMAGENET_CLASSES = 1000
@@ -59,7 +59,10 @@ def folder_labels(root: Path, paths: Paths, reading: Reading, count: int | None)
 
 
 def spread(classes: Sequence[str], limit: int | None) -> Sequence[int]:
-    """The samples that a limit keeps. The first files would all be of one class."""
+    """The samples that a limit keeps, spread over the classes.
+
+    The first files would share one class.
+    """
     count = len(classes)
     if limit is None or limit >= count or len(set(classes)) == 1:
         return range(count)[:limit]
@@ -91,7 +94,7 @@ def _class_depth(root: Path, paths: Paths, reading: Reading, count: int | None) 
             f"the folders {levels[divisions[0]]} in {where.parent} look like splits, not classes. "
             f"Give the path of one, such as {where}."
         )
-    # Inner folders divide a class, unless the same ones come again under several outer folders.
+    # Inner folders only subdivide a class, unless the same names recur under several outer folders.
     possible = possible[:1] + [depth for depth in possible[1:] if _recurs(paths, depth)]
     sized = [depth for depth in possible if len(levels[depth]) == count] or possible
     if len(sized) > 1 and len(levels[sized[0]]) == len(levels[sized[-1]]):
@@ -128,7 +131,7 @@ def _positions(folders: Sequence[str], reading: Reading, count: int | None) -> F
     numbers = {name: int(name) for name in folders if name.isdecimal()}
     are_numbers = len(set(numbers.values())) == len(folders)
     if are_numbers and max(numbers.values()) < (count or len(folders)):
-        # A few small numbers may as well be the user's own classes as a large model's first ones.
+        # Folders 0 to n could be the user's own classes, or the first classes of a larger model.
         is_whole_set = max(numbers.values()) <= len(folders)
         if not is_whole_set or count in (None, len(folders)):
             assumed = len(folders) if is_whole_set else None
@@ -140,7 +143,7 @@ def _positions(folders: Sequence[str], reading: Reading, count: int | None) -> F
         model = "" if count is None else f", but the model has {count} classes"
         return FolderLabels({}, [f"no labels: {len(folders)} class folder(s){model}. {_REMEDY}"])
     if count is None and reading.facts.model is not None:
-        note = f"no labels: the model did not run, to show its classes. {_REMEDY}"
+        note = f"no labels: the model did not run, so its number of classes is unknown. {_REMEDY}"
         return FolderLabels({}, [note])
     positions = {name: position for position, name in enumerate(folders)}
     note = f"the folders count as classes in sorted order, from '{folders[0]}' as 0"
@@ -151,7 +154,8 @@ def _require_one_order(folders: Sequence[str], count: int | None) -> None:
     orders: tuple[Order, Order] = (folders, sorted(folders, key=_natural_key))
     if count is not None and count != len(folders):
         every = sorted(map(str, range(count)))
-        # Some of the folders 0 to n. ImageNet's go by index, as its models were trained on synsets.
+        # These are some of the folders 0 to n. For ImageNet they are indices, since its models were
+        # trained on synset names.
         if count == _IMAGENET_CLASSES or not set(folders) <= set(every):
             return
         orders = ({n: every.index(n) for n in folders}, {n: int(n) for n in folders})
@@ -169,7 +173,7 @@ def _natural_key(name: str) -> list[str | int]:
 
 
 def _choices(orders: dict[str, Order]) -> str:
-    """A line for each, as the shell and Hydra read it."""
+    """A line for each order, with an override that is quoted for the shell and for Hydra."""
     lines = ""
     for what, names in orders.items():
         words = (

@@ -1,4 +1,4 @@
-"""Labels of a text that are a list: a number for each output, or the tags that hold."""
+"""Labels that are a list for each text: a number for each output, or the tags that apply."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pipeline.data.tables.table import as_text
 
 
 class ListLabels(Labels):
-    """`of` gives a sample's label once all lists were shown, and settled."""
+    """Call `show` with every list and then `settle`. After that, `of` gives a sample's label."""
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
@@ -31,7 +31,7 @@ class ListLabels(Labels):
     def settle(self) -> list[str]:
         lengths = set(map(len, self._lists))
         are_numbers = not any(isinstance(it, str) for cell in self._lists for it in cell)
-        # Indices of tags do not come twice in one list, as 0 and 1 do.
+        # A list of tag indices has no repeats, but a vector of 0s and 1s does.
         repeats = any(len(set(cell)) < len(cell) for cell in self._lists)
         has_fractions = are_numbers and any(it and it % 1 for cell in self._lists for it in cell)
         is_told = has_fractions or self._reading.label_columns is not None or not self._count
@@ -52,7 +52,7 @@ class ListLabels(Labels):
             if (index := self(code)) is not None and index not in range(self._count):
                 raise InputError(
                     f"{self._places[name]}: the tag '{clipped(name)}' is none of the model's "
-                    f"{self._count}. List them in the order of its outputs with data.classes."
+                    f"{self._count} tags. List them in the order of its outputs with data.classes."
                 )
         return notes
 

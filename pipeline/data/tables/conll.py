@@ -18,7 +18,7 @@ _TAGGED_SHARE = 0.9
 
 
 def is_conll(lines: Sequence[str], path: Path) -> bool:
-    """By its suffix, or else by lines that end in tags such as O and B-PER."""
+    """Whether the file is CoNLL, by its suffix or by lines that end in tags such as O and B-PER."""
     filled = [it for it in lines[:_LINES_SURVEYED] if it.strip() and not _is_comment(it)]
     tags = [found[1] for it in filled if (found := _ENDS_IN_TAG.search(it))]
     is_tagged = "O" in tags and len(tags) >= _TAGGED_SHARE * len(filled)
@@ -26,7 +26,11 @@ def is_conll(lines: Sequence[str], path: Path) -> bool:
 
 
 def conll_rows(lines: Sequence[str], path: Path) -> Iterator[Row]:
-    """The words are `tokens` and the last column `ner_tags`. The others go by their position."""
+    """A row for each sentence.
+
+    The words are `tokens`, the last column is `ner_tags`, and the other columns are named by
+    position.
+    """
     width = 0
     names: list[str] = []
     for is_blank, group in itertools.groupby(enumerate(lines, 1), lambda it: not it[1].strip()):
@@ -56,5 +60,5 @@ def _cells(line: str) -> list[str]:
 
 
 def _is_comment(line: str) -> bool:
-    """A word may be # too."""
+    """Whether a line is a comment. A plain # at the start is not enough, since it can be a word."""
     return line.startswith("-DOCSTART-") or bool(re.match(r"# ?[\w.]+ ?=|# id\b", line))

@@ -1,4 +1,8 @@
-"""Reads the rows of a CSV file, whatever its delimiter."""
+"""Reads the rows of a CSV file, whatever its delimiter.
+
+Quotes enclose cells, as spreadsheets write them. In a tab-separated file whose quotes do not pair
+up within rows, they are part of the text. A row of totals at the end is refused.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from pipeline.data.reading import Reading
 from pipeline.data.tables.header import Record, find_header, holds_names, usual_width
 from pipeline.data.tables.table import Row, folded
 
-_DELIMITERS = "\t;,|"  # of two that fit equally well, prose is less likely to hold the earlier
+_DELIMITERS = "\t;,|"  # on a tie the earlier one wins, since prose is less likely to hold it
 _ROWS_TO_JUDGE_BY = 200
 _SUMS = ("total", "totals", "total:", "grandtotal", "sum")
 _MOST_ROWS = 0.8  # a few rows may be ragged, or hold a delimiter
@@ -34,7 +38,7 @@ def delimited_rows(
     filled = [number for number, line in enumerate(lines) if line.strip()]
     if filled and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
         lines[filled[0]] = lines[filled[-1]] = "\n"  # it was copied out of Markdown
-    if stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own way to name it
+    if stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's way to state the delimiter
         lines[0] = "\n"
     delimiter = stated[1] if stated else _delimiter(lines, path, reading)
     quoted = _uses_quotes(lines, path, delimiter)
@@ -60,7 +64,7 @@ def delimited_rows(
             continue
         if len(columns) == 1:  # a list of texts, which nobody quoted
             cells = [delimiter.join(cells)]
-        # Where quotes are text, a short row may be the rest of a cell that did use them.
+        # If quotes are read as text, a short row may be the rest of a quoted cell.
         if any(map(str.strip, cells[len(columns) :])) or (not quoted and len(cells) < len(columns)):
             raise InputError(
                 f"{path}, line {line} has {len(cells)} cells, but the table has {len(columns)} "
@@ -70,14 +74,14 @@ def delimited_rows(
     if folded(cells[0]) in _SUMS and any(NUMBER.fullmatch(cell.strip()) for cell in cells[1:]):
         raise InputError(
             f"{path}, line {line} looks like a row of totals, which would count as a sample. "
-            "Remove it, or move it up if it is one."
+            "Remove it, or move it up if it is a real sample."
         )
 
 
 def _records(
     lines: Sequence[str], path: Path, delimiter: str, quoted: bool = True, spaced: bool = True
 ) -> Iterator[Record]:
-    """Those that are not blank. With `spaced`, a space after a delimiter is no part of a cell."""
+    """The rows that are not blank. With `spaced`, a space after a delimiter is dropped."""
     reader = csv.reader(
         lines,
         delimiter=delimiter,
@@ -103,7 +107,7 @@ def _unpaired(path: Path, line: int, cause: object) -> _QuotesError:
 
 
 def _uses_quotes(lines: Sequence[str], path: Path, delimiter: str) -> bool:
-    """Many tab-separated files do not, and a quote in them is text. Any line may show that."""
+    """Whether quotes enclose cells. In many tab-separated files they are plain text."""
     if not any('"' in line for line in lines):
         return True
     try:
@@ -125,7 +129,7 @@ def _uses_quotes(lines: Sequence[str], path: Path, delimiter: str) -> bool:
 
 
 def _delimiter(lines: Sequence[str], path: Path, reading: Reading) -> str:
-    """The one that sets the named columns apart, or else gives the rows one width."""
+    """The delimiter that separates the named columns, or else gives most rows the same width."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
 
     def fit(delimiter: str) -> tuple[bool, float, bool]:
@@ -144,7 +148,7 @@ def _delimiter(lines: Sequence[str], path: Path, reading: Reading) -> str:
 
 
 def _column_names(header: list[str]) -> list[str]:
-    """As pandas names those that have no name, or that of an earlier one."""
+    """The column names. Empty and repeated names are replaced much as pandas replaces them."""
     names: dict[str, None] = {}
     for position, name in enumerate(map(str.strip, header)):
         name = name or f"Unnamed: {position}"

@@ -22,7 +22,7 @@ _MOST_SHOWN = 8
 
 
 def holds_features(table: Table, reading: Reading) -> bool:
-    """Or else it holds text."""
+    """Whether the table holds numeric features, and not text."""
     if reading.text is not None or reading.preprocess is not None:
         return False
     if reading.inputs is not None and all(table.find(name) for name in reading.inputs):
@@ -35,13 +35,14 @@ def holds_features(table: Table, reading: Reading) -> bool:
 
 
 class FeatureSource(ArraySource):
-    """Columns of numbers make one input together. A column of lists is an input of its own."""
+    """All columns of numbers make one input together. A column of lists is a separate input."""
 
     def __init__(self, table: Table, reading: Reading) -> None:
         label = None if reading.label is None else table.column(reading.label)
         chosen = list(map(table.column, reading.inputs or ()))
         columns, worded = (chosen, []) if chosen else _columns(table, reading)
-        # Such as 12% or 5 kg: those are features, and reading them names the cell to mend.
+        # Cells such as 12% or 5 kg are meant as features. Reading them gives an error that names
+        # the cell.
         columns += [name for name in worded if re.match(r"\W*\d", as_text(table.filled(name)[0]))]
         if worded:
             table.notes.append(
@@ -76,7 +77,7 @@ class FeatureSource(ArraySource):
 
 
 def _columns(table: Table, reading: Reading) -> tuple[list[str], list[str]]:
-    """Those of numbers and those of words, beside the labels."""
+    """The columns of numbers and the columns of words, without the labels."""
     label = None if reading.label is None else table.column(reading.label)
     used = [
         name
@@ -91,8 +92,8 @@ def _columns(table: Table, reading: Reading) -> tuple[list[str], list[str]]:
 
 def _matrix(rows: Iterable[Row], columns: Sequence[str]) -> np.ndarray:
     vectors: list[Any] = []
-    places: dict[str, str] = {}  # of the cells that numpy does not read
-    dotted: dict[str, str] = {}  # one row that it does, to hold decimal commas against
+    places: dict[str, str] = {}  # where the cells are that numpy cannot parse
+    dotted: dict[str, str] = {}  # one row with decimal points, to check decimal commas against
     for where, row in rows:
         try:
             vector = np.array(list(row.values()), np.float32)
@@ -110,8 +111,8 @@ def _matrix(rows: Iterable[Row], columns: Sequence[str]) -> np.ndarray:
     for cell, where in places.items():
         if numbers[cell] is None:
             raise InputError(
-                f"{where}: {clipped(cell)!r} is not a number. Mend the cell, or list the model's "
-                "features in data.inputs=[NAME,...]."
+                f"{where}: {clipped(cell)!r} is not a number. Correct the cell, or list the "
+                "model's features in data.inputs=[NAME,...]."
             )
     return np.array(
         [[numbers[cell] for cell in row] if isinstance(row, list) else row for row in vectors],

@@ -22,7 +22,7 @@ _PARQUET_ROWS_AT_ONCE = 1024
 
 
 def read_table(path: Path, reading: Reading, most_bytes: int = -1) -> Table:
-    """Of JSON lines, only those that start in the first `most_bytes` are read."""
+    """Opens a table. In a JSONL file, only lines that start in the first `most_bytes` are read."""
     notes: list[str] = []
     names: dict[str, Sequence[str]] = {}
     suffix = path.suffix.lower()
@@ -36,7 +36,9 @@ def read_table(path: Path, reading: Reading, most_bytes: int = -1) -> Table:
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_columns):
         rows = delimited_rows(read_lines(path, reading), path, reading, notes)
     elif reading.header is not None:
-        raise InputError(f"`header` has no effect on {path}, which names its cells. Leave it out.")
+        raise InputError(
+            f"`header` has no effect on {path}, which has no header row. Leave it out."
+        )
     elif suffix == ".txt":
         lines = enumerate(read_lines(path, reading), 1)
         rows = ((f"line {number}", {"text": line}) for number, line in lines if line.strip())
@@ -50,23 +52,28 @@ def read_table(path: Path, reading: Reading, most_bytes: int = -1) -> Table:
 def read_lines(path: Path, reading: Reading, most_bytes: int = -1) -> list[str]:
     with reading_file(path), path.open("rb") as file:
         content = file.read(most_bytes)
-        is_wide = b"\0" in content  # in UTF-16 a line's end is no single byte
+        is_wide = b"\0" in content  # in UTF-16 a line break is not a single byte
         content += file.read() if is_wide else file.readline(most_bytes)
         if file.read(1) and not content.endswith(b"\n"):  # a corpus may be one line
             content = content.rpartition(b" ")[0] or content
-    text = decoded(content, path, _REMEDY, reading.encoding).rstrip("\0\x1a")  # as DOS tools end
+    # DOS tools end files with these
+    text = decoded(content, path, _REMEDY, reading.encoding).rstrip("\0\x1a")
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, line in enumerate(lines):
         if len(line) > LONGEST_LINE:
             raise InputError(f"{path}, line {number + 1} is over {LONGEST_LINE:,} characters")
         if "\0" in line:
             raise InputError(f"{path}, line {number + 1} holds a NUL character. {_REMEDY}")
-        lines[number] = line.lstrip("\ufeff") + "\n"  # joined files have a mark at each joint
+        # joined files have a byte order mark at each joint
+        lines[number] = line.lstrip("\ufeff") + "\n"
     return lines
 
 
 def _parquet_rows(path: Path, class_names: dict[str, Sequence[str]]) -> Iterator[Row]:
-    """It fills `class_names` in, from what Hugging Face's datasets library saves with a table."""
+    """The rows.
+
+    It also fills `class_names` from the metadata of Hugging Face's datasets library.
+    """
     import pyarrow
     from pyarrow import parquet
 

@@ -51,13 +51,13 @@ def find_header(
 
 
 def holds_names(cells: Sequence[str], reading: Reading) -> bool:
-    """Those that the options give, or else the usual ones for text."""
+    """Whether the cells include the column names that the options give, or else usual ones."""
     found, named = set(map(folded, cells)), _named(reading)
     return any(set(names) <= found for names in ([named] if named else USUAL_COLUMNS))
 
 
 def usual_width(records: Sequence[Record]) -> int:
-    """Of two that are as common, the later: a title stands above."""
+    """The commonest number of cells in a row. Later rows win a tie, since a title comes first."""
     return Counter(len(cells) for _, cells in reversed(records)).most_common(1)[0][0]
 
 
@@ -80,7 +80,11 @@ def _stands_apart(records: Sequence[Record], top: int) -> bool:
 
 
 def _is_header(cells: list[str], below: list[list[str]], reading: Reading) -> bool | None:
-    """None where it could be a header or a sample."""
+    """Whether the row is a header, or None if it could also be a sample.
+
+    A header has words above columns of numbers, or a usual name such as `text`. A sample has
+    numbers there, a value that recurs below, or a sentence.
+    """
     top = [cell.strip() for cell in cells]
     columns = [[row[n].strip() for row in below if n < len(row)] for n in range(len(top))]
     votes = {
@@ -92,7 +96,7 @@ def _is_header(cells: list[str], below: list[list[str]], reading: Reading) -> bo
         len(cell.split()) > _MOST_WORDS_IN_A_NAME and not _are_numbers(column)
         for cell, column in zip(top, columns, strict=True)
     )
-    if votes == {True} and sentences > 1:  # a pair of texts whose score is spoilt
+    if votes == {True} and sentences > 1:  # it may be a pair of texts with a mistyped score
         return None
     if votes:
         return votes.pop() if len(votes) == 1 and not _counts_up(top, columns) else None
@@ -111,7 +115,7 @@ def _are_numbers(cells: Sequence[str]) -> bool:
 
 
 def _counts_up(top: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
-    """As the names that pandas gives do, and years or wavelengths above measurements."""
+    """Whether a row of integers could be a header, such as pandas' 0, 1, 2 or a series of years."""
     names = [cell for cell in top if cell]
     if len(names) < 2 or not all(map(str.isdecimal, names)):
         return False

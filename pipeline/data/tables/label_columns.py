@@ -18,7 +18,7 @@ def with_joined_labels(table: Table, reading: Reading) -> tuple[Table, Reading]:
     if len(set(columns)) < len(columns):
         raise InputError(f"`label` lists a column twice: {columns}")
     positions = list(map(class_names(None, reading.facts, columns).find, columns))
-    if set(positions) == set(range(len(columns))):  # the model names them too, and knows its order
+    if set(positions) == set(range(len(columns))):  # the model has the same names, so use its order
         columns = [columns[positions.index(n)] for n in range(len(columns))]
     table.notes.append(f"the labels are the columns {', '.join(columns)}, in this order")
 
@@ -39,7 +39,7 @@ def with_joined_labels(table: Table, reading: Reading) -> tuple[Table, Reading]:
             others = {name: cell for name, cell in cells.items() if name not in columns}
             yield place, {**others, columns[0]: labels}
 
-    # Without the other columns, a position would mean another one.
+    # Columns are removed here, so positions in the options must become names first.
     named = {
         option: [table.find(it) or it for it in chosen]
         for option, chosen in (("text", reading.text), ("inputs", reading.inputs))

@@ -37,9 +37,9 @@ class Table:
     name: str
     rows: Iterator[Row]
     notes: list[str] = field(default_factory=list)  # may grow while the rows are read
-    has_end: bool = False  # a stream may have none
+    has_end: bool = False  # false for a stream, which may be endless
     label: str | None = None  # the column of labels, where the format says
-    # What the numbers in a column's lists stand for, where the file says.
+    # The class names that the numbers in a column stand for, if the file gives them.
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Row]:
@@ -58,7 +58,7 @@ class Table:
 
     @property
     def shown_columns(self) -> list[str]:
-        """For messages. Where a table has no header, they may be its first sample."""
+        """The column names for messages. They are shortened, since they may really be a sample."""
         return list(map(clipped, self.columns))
 
     def find(self, wanted: str | int) -> str | None:
@@ -78,7 +78,7 @@ class Table:
         return name
 
     def filled(self, column: str) -> list[Any]:
-        """Its first cells that hold something."""
+        """The cells of the column's first rows that are not empty."""
         cells = (row.get(column) for _, row in self.head)
         return [cell for cell in cells if as_text(cell).casefold() not in MISSING]
 
@@ -89,7 +89,7 @@ class Table:
 
 
 def folded(name: object) -> str:
-    """A column's name as it is compared."""
+    """A column's name in the form that is compared: lower case, without spaces or separators."""
     return re.sub(r"[\s_\-\u200b]+", "", str(name)).casefold()
 
 
@@ -105,7 +105,7 @@ def as_text(cell: Any) -> str:
 
 
 def label_of(cells: Mapping[str, Any], column: str, where: str) -> Any:
-    """A row may leave its label out, but one under a name that is spelt otherwise is a slip."""
+    """A row's label. It may be absent, but a differently spelt key is refused as a typo."""
     if column not in cells and folded(column) in map(folded, cells):
         cell_of(cells, column, where)
     return cells.get(column)

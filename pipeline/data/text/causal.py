@@ -19,7 +19,7 @@ def are_next_tokens(name: str, output: Tensor, batch: Batch) -> bool:
 
 
 def tokenizing_of(source: Source) -> Tokenizing | None:
-    """Token arrays need no tokenizer, so there may be none."""
+    """The source's tokenizer, or None. Arrays of token ids may come without one."""
     try:
         return source.reading.tokenizing if source.reading else None
     except InputError:
@@ -27,17 +27,20 @@ def tokenizing_of(source: Source) -> Tokenizing | None:
 
 
 def reads_windows(reading: Reading) -> bool:
-    """Labels, pairs and prompts belong to single texts, so those stay the samples."""
+    """Whether text is cut into windows.
+
+    With labels, pairs or a prompt, each text stays a sample.
+    """
     if any(it is not None for it in (reading.label, reading.pairs, reading.prompt)):
         return False
     if not (facts := reading.facts).is_causal or facts.is_transformers:
         return facts.is_causal
     if facts.model is None:
         return facts.embedding_config is None
-    # The config may be that of a body with another head, so the model is run.
+    # The config may describe the same network with another head, so run the model to check.
     inputs = reading.tokenizing(["a text"])
     batch = Batch(tuple(it.unsqueeze(0) for it in inputs.values()), tuple(inputs))
     try:
         return are_next_tokens(*next(iter(named_outputs(facts.model, batch).items())), batch)
-    except Exception:  # the stages that need it to run say why it does not
+    except Exception:  # a later stage reports why the model does not run
         return True

@@ -19,7 +19,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 
 
 def chat_columns(table: Table, named: Sequence[str | int] | None) -> list[str]:
-    """Those that hold turns, or else a question and its answer. Documents have none."""
+    """The columns that hold turns, or a question and its answer. Empty for plain documents."""
     if named:
         columns = list(map(table.column, named))
         is_chat = len(columns) > 1 or any(isinstance(it, list) for it in table.filled(columns[0]))
@@ -31,7 +31,7 @@ def chat_columns(table: Table, named: Sequence[str | int] | None) -> list[str]:
 def rendered_chat(
     tokenizing: Tokenizing, cells: Mapping[str, Any], columns: Sequence[str], where: str
 ) -> str:
-    """Of columns of plain text, the last is the assistant's and the others are the user's."""
+    """A row as text in the chat template. Of several text columns, the last is the assistant's."""
     if not tokenizing.has_chat_template:
         raise InputError(
             f"{where} is a conversation, and {tokenizing.origin} has no chat template. Set "
@@ -60,7 +60,7 @@ def _turn(turn: Any, where: str) -> dict[str, Any]:
     role, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
     if not isinstance(role, str) or (content is None and "tool_calls" not in given):
         raise InputError(f"{where}: each turn needs `role` and `content`, or `from` and `value`")
-    if isinstance(content, list):  # parts, of which only text can be read
+    if isinstance(content, list):  # a list of parts, of which only the text is used
         content = "".join(it.get("text") or "" if isinstance(it, dict) else it for it in content)
     role = role.strip().lower()
     return given | {"role": _ROLES.get(role, role), "content": str(content or "")}

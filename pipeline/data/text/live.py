@@ -13,7 +13,7 @@ from pipeline.data.tables.table import Row, Table
 
 
 def holds_text(item: Any, reading: Reading) -> bool:
-    """Strings beside tensors are no inputs, unless `text` names them."""
+    """Whether a batch is text. Strings beside tensors are not inputs, unless `text` names them."""
     if isinstance(item, Batch):
         return False
     values = list(fields(item, "the data")[0].values())
@@ -21,7 +21,7 @@ def holds_text(item: Any, reading: Reading) -> bool:
     if reading.text is not None or not texts:
         return bool(texts)
     arrays = [value for value in values if is_array(value) and not is_text(value)]
-    # One number for each sample is a label or an id, to a model that has a tokenizer.
+    # If the model has a tokenizer, one number for each sample is a label or an id.
     if any(array.ndim > 1 for array in arrays):
         return False
     return not arrays or reading.preprocess is not None or reading.facts.hub_name is not None
@@ -38,7 +38,7 @@ def _rows(items: Iterable[Any]) -> Iterator[Row]:
             key: value.tolist() if hasattr(value, "tolist") else value
             for key, value in fields(item, place)[0].items()
         }
-        if not any(map(is_text, cells.values())):  # one sample, and no batch of them
+        if not any(map(is_text, cells.values())):  # a single sample, not a batch
             yield place, cells
             continue
         columns = {key: value for key, value in cells.items() if isinstance(value, list | tuple)}

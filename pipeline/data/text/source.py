@@ -38,7 +38,8 @@ class TextSource(Source):
         if reading.pairs and len(texts) == 1:
             raise InputError("`pairs` needs two columns. Name them: data.text=[FIRST,SECOND]")
         if len(texts) == 2 and reading.preprocess and reading.facts.model is None:
-            embeds = reading.pairs == "apart"  # it may name only the body of a cross-encoder
+            # `preprocess` may name only the base model of a cross-encoder
+            embeds = reading.pairs == "apart"
         config = (embeds and reading.facts.embedding_config) or EmbeddingConfig()
         prompt = config.prompt if reading.prompt is None else reading.prompt
         self._tokenizing.follow(replace(config, prompt=prompt))
@@ -70,7 +71,7 @@ class TextSource(Source):
             if label is None and len(others) == 1:
                 self.notes.append(f"if '{others[0]}' holds scores, set data.label={others[0]}")
         elif label is None and "label" in map(folded, others):
-            self.notes.append("the column 'label' is not used. For a score, set label=label")
+            self.notes.append("the column 'label' is not used. For a score, set data.label=label")
 
     def __len__(self) -> int:
         return len(self._rows) * self.samples_per_row
@@ -121,7 +122,10 @@ class TextSource(Source):
     def _fill(
         self, table: Table, texts: Sequence[str], label: str | None, limit: int | None
     ) -> None:
-        """Spools the rows up to the limit. Labels beyond it still show what all of them mean."""
+        """Stores the rows up to the limit.
+
+        Later labels are read too, since they affect the numbering.
+        """
         empty, count = [], 0
         last = limit if label is None else None if table.has_end else limit and limit + LOOK_AHEAD
         for place, cells in table:
@@ -181,7 +185,7 @@ def _holds_phrases(cells: Sequence[Any]) -> bool:
 
 
 def _holds_categories(cells: Sequence[Any]) -> bool:
-    """They may have several words too, but they recur."""
+    """Whether the cells are categories. Unlike texts, categories repeat."""
     return len(set(map(as_text, cells))) <= len(cells) / 2
 
 

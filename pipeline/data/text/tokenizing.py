@@ -29,12 +29,16 @@ _OTHER_NAMES = {
 
 
 def other_name(output: str, inputs: Sequence[str]) -> str | None:
-    """The one of a model's inputs that is a tokenizer's output under another name."""
+    """The model's input that takes this tokenizer output under another name, or None."""
     return next((name for name in _OTHER_NAMES.get(output, ()) if name in inputs), None)
 
 
 class Tokenizing:
-    """A text's inputs depend on that text alone, never on those that it is batched with."""
+    """Tokenizes texts for one model. A text's inputs never depend on the rest of its batch.
+
+    Padding goes on the right whatever the tokenizer's `padding_side`, so that tokens keep their
+    positions. Outputs that the model does not take are dropped.
+    """
 
     def __init__(self, facts: ModelFacts, max_length: int | None) -> None:
         self._facts = facts
@@ -49,8 +53,8 @@ class Tokenizing:
         self._is_length_given = bool(max_length)
         self._prompt, self._lower_case = "", False
         self.largest_batch = 1 if facts.lacks_pad_token else None
-        # Padding on the left moves the text's positions, and on the right it takes the last one.
-        # So a model that may read the last position gets none, unless it fixes the length.
+        # Left padding shifts the tokens' positions, and right padding occupies the last position.
+        # So a model that may read the last position gets no padding, unless its length is fixed.
         self._reads_last = (
             facts.lacks_pad_token or getattr(facts.config, "summary_type", None) == "last"
         )
@@ -75,7 +79,7 @@ class Tokenizing:
 
     @property
     def prompt_tokens(self) -> int:
-        """With the special tokens that stand before it."""
+        """How many tokens the prompt has, including the special tokens before it."""
         if not self._prompt:
             return 0
         ids = self._encoded([""])["input_ids"].tolist()
@@ -112,7 +116,8 @@ class Tokenizing:
     def first_tokens(self, texts: Sequence[str], ends: Sequence[int] = ()) -> Tensor | None:
         """For each position of the inputs, the number of the word that starts there, or -1.
 
-        Words end at these characters of the text, or else where the tokenizer divides it.
+        `ends` gives the character at which each word ends. By default the tokenizer splits the
+        words.
         """
         if not getattr(self._tokenizer, "is_fast", False):
             return None
@@ -127,7 +132,7 @@ class Tokenizing:
         return functional.pad(torch.tensor(firsts), sides, value=-1)
 
     def pieces(self, texts: Sequence[str]) -> list[str]:
-        """The text at each position, after a space where it starts a word. Padding has none."""
+        """The text of each token, with a leading space if it starts a word. Padding gives ""."""
         if not self._is_hub:
             return []
         own = self._tokenizer
@@ -138,7 +143,7 @@ class Tokenizing:
         ]
 
     def plain(self, text: str) -> list[int]:
-        """All its tokens, with none added."""
+        """All the tokens of a text, without special tokens and without truncation."""
         options = {"add_special_tokens": False, "verbose": False} if self._is_hub else {}
         encoded = self._tokenizer(text, **options)
         ids = encoded["input_ids"] if isinstance(encoded, Mapping) else encoded
@@ -152,13 +157,13 @@ class Tokenizing:
 
     @cached_property
     def start(self) -> list[int]:
-        """The token that it puts before each text, if any."""
+        """The token that the tokenizer puts before each text, if any."""
         first = self._tokenizer("a")["input_ids"][:1] if self._is_hub else []
         return first if first != self.plain("a")[:1] else []
 
     @property
     def end(self) -> list[int]:
-        """What parts one document from the next."""
+        """The tokens that separate one document from the next."""
         token = getattr(self._tokenizer, "eos_token_id", None)
         return self.plain("\n\n") if token is None else [token]
 
@@ -191,7 +196,7 @@ class Tokenizing:
     def _taken(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._is_hub:
             return inputs
-        # Where a model has other names they go in order, so the order must be the usual one.
+        # A model with other input names gets them by position, so the order must be the usual one.
         inputs = {name: inputs[name] for name in _USUAL_ORDER if name in inputs} | inputs
         names = self._facts.input_names
         if names is None:
@@ -207,7 +212,10 @@ class Tokenizing:
 
     @cached_property
     def _pad_token(self) -> int:
-        """The model's before the tokenizer's: a classifier finds the text's end by it."""
+        """The pad token.
+
+        The model's wins over the tokenizer's, as a classifier finds the end by it.
+        """
         stated = (
             getattr(self._facts.config, "pad_token_id", None),
             getattr(self._tokenizer, "pad_token_id", None),
@@ -239,7 +247,7 @@ def hub_tokenizer(facts: ModelFacts) -> Any:
     assert facts.hub_name is not None
     with fetching(facts.hub_name, "the tokenizer of", "Or set the data's `preprocess`."):
         tokenizer = from_hub("AutoTokenizer", facts.hub_name, facts.hub_options, TOKENIZER_FILES)
-    # Where its files are missing, transformers builds one that knows no words.
+    # If the tokenizer's files are missing, transformers builds one with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(
             f"{facts.hub_name} holds no tokenizer. Set the data's `preprocess` to the name or "

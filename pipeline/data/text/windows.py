@@ -18,10 +18,11 @@ from pipeline.data.text.source import chosen_inputs, text_cell, usual_text
 
 RUNNING_TEXT = (".txt", ".md", ".raw")
 _USUAL_LENGTH, _SHORTEST = 512, 32  # tokens
-_WANTED_WINDOWS = 16  # of a short text, so that each split has a few
+# windows are shortened until there are this many, so that each split has a few
+_WANTED_WINDOWS = 16
 _MOST_BYTES = 2**21  # of text: about a thousand windows, which take a second or two to tokenize
 _BYTES_OF_A_TOKEN = 8  # few texts have more
-_FILE_BYTES = 8  # for each byte of text, in a file that holds more than the text
+_FILE_BYTES = 8  # file bytes to read for each byte of text, since a file holds more than the text
 
 
 def token_inputs(ids: Tensor, names: Sequence[str]) -> tuple[Tensor, ...]:
@@ -32,7 +33,11 @@ def token_inputs(ids: Tensor, names: Sequence[str]) -> tuple[Tensor, ...]:
 
 
 class WindowSource(Source):
-    """Consecutive windows from the start of the text. What is left at its end fills none."""
+    """Consecutive windows from the start of the text. A remainder that fills none is left out.
+
+    Documents are joined with the end-of-text token. The windows of a `.txt` file are the same as
+    those of `llama-perplexity`, and `split: all` keeps their order.
+    """
 
     natural_batch_size = 1  # the logits of one window can be 100 MB
     names: tuple[str, ...]
@@ -53,7 +58,7 @@ class WindowSource(Source):
             length = max(min(length, len(tokens)), 2)
         if len(tokens) < least * length:
             raise InputError(
-                f"{name} gives {len(tokens):,} tokens, and it takes {least * length} at least. "
+                f"{name} gives {len(tokens):,} tokens, but at least {least * length} are needed. "
                 "Give a longer text: about 70 KB is enough."
             )
         if (known := getattr(reading.facts.config, "vocab_size", None)) and tokens.max() >= known:
@@ -62,7 +67,7 @@ class WindowSource(Source):
                 f"{known}. Set data.preprocess to the model's own tokenizer."
             )
         self._windows = tokens[: len(tokens) // length * length].reshape(-1, length)
-        if own.start:  # in the place of the first token, as llama.cpp has it
+        if own.start:  # the start token replaces each window's first token, as in llama.cpp
             self._windows[:, 0] = own.start[0]
         self.names = chosen_inputs(tuple(own(["a"])), reading.inputs)
         self.sequences = () if given else range(len(self.names))
@@ -89,7 +94,8 @@ class WindowSource(Source):
         own, most = self._tokenizing, self._room * _FILE_BYTES
         is_plain = reading.text is None and reading.header is None
         if isinstance(content, Path) and content.suffix.lower() in RUNNING_TEXT and is_plain:
-            text = "".join(read_lines(content, reading, most))[:-1]  # it ends the last line too
+            # `read_lines` adds a final line break
+            text = "".join(read_lines(content, reading, most))[:-1]
             return own.start + self._joined([text], [])
         table = content if isinstance(content, Table) else read_table(content, reading, most)
         rows = ((f"{table.name}, {place}", cells) for place, cells in table)
@@ -109,7 +115,10 @@ class WindowSource(Source):
         return tokens
 
     def _joined(self, texts: Iterable[str], end: list[int], start: Sequence[int] = ()) -> list[int]:
-        """A copy of a text is left out, since it could land in another split."""
+        """Tokenizes and joins the texts.
+
+        Duplicates are left out, since they could land in two splits.
+        """
         kept: dict[str, None] = {}
         room = self._room
         for text in (it for it in texts if it and it not in kept):

@@ -25,7 +25,7 @@ _USUAL_WORDS = ("tokens", "words")
 
 
 def column_of_words(table: Table, reading: Reading) -> str | None:
-    """The one that holds the text, where that is lists of words."""
+    """The column that holds the text as lists of words, or None."""
     listed = [it for it in table.columns if _holds_lists(table, it, str)]
     if reading.text is not None:
         named = table.find(reading.text[0]) if len(reading.text) == 1 else None
@@ -48,7 +48,8 @@ class WordSource(TextSource):
         super().__init__(
             Table(table.name, rows, table.notes), reading.model_copy(update=unlabelled)
         )
-        deque(rows, 0)  # the tags past a limit still show what all of them mean
+        # read the tags past the limit too, since they affect how all tags are numbered
+        deque(rows, 0)
         self.notes = [*self.notes, *self._tags.settle()]
         self.label_coding = self._tags
         others = [it for it in table.columns if it != column and _holds_lists(table, it, object)]
@@ -81,7 +82,7 @@ class WordSource(TextSource):
     def _joined(
         self, table: Table, column: str, label: str | None, reading: Reading
     ) -> Iterator[Row]:
-        # The numbers of a data set's tags seldom follow the model's outputs, but their names do.
+        # A data set's tag numbers seldom match the model's outputs, but the tags' names do.
         names = table.class_names.get(label or "", ())
         known = class_names(reading.classes, reading.facts, names)
         names = names if any(known.find(it) is not None for it in names) else ()

@@ -9,11 +9,13 @@ from torch import Tensor
 from pipeline.tasks.detection.boxes import Detections, iou
 
 OVERLAP = 0.5
-_FLICKER = 0.05  # of a score
+_FLICKER = 0.05  # how far below the threshold a box may be, and still be a match
 
 
 def matches(one: Detections, other: Detections, worth: Tensor | float = 1) -> tuple[Tensor, Tensor]:
-    """The rows of as many pairs as can be made: of one class, and with an IoU of 0.5 or more."""
+    """The row numbers of as many pairs as possible that share a class and have an IoU of 0.5 or
+    more.
+    """
     overlaps = iou(one.boxes, other.boxes)
     fits = (overlaps >= OVERLAP) & (one.classes[:, None] == other.classes)
     likeness = overlaps - (one.scores[:, None] - other.scores).abs().nan_to_num(1).clamp_max(1)
@@ -24,7 +26,7 @@ def matches(one: Detections, other: Detections, worth: Tensor | float = 1) -> tu
 
 
 def agreement_counts(own: Detections, reference: Detections, threshold: float) -> list[int]:
-    """The model's detections and the reference's; then those of each that the other has too."""
+    """Four counts: the model's detections, the reference's, and the matched ones of each."""
     sides = answered(own, reference, threshold)
     return [*(len(found) for found, _ in sides), *(int(has_match.sum()) for _, has_match in sides)]
 
@@ -32,10 +34,10 @@ def agreement_counts(own: Detections, reference: Detections, threshold: float) -
 def answered(
     own: Detections, reference: Detections, threshold: float
 ) -> list[tuple[Detections, Tensor]]:
-    """Each side's detections, and whether the other has each of them too.
+    """For each model, its detections and a mask of those that the other model has too.
 
-    A score near the threshold crosses it with any rounding. So a box that lies just below the
-    threshold is no detection, but still answers for one of the other side.
+    Any quantization can move a score that is near the threshold across it. So a box just below the
+    threshold is not a detection, but can still match one of the other model.
     """
     sides = [it.above(max(threshold - _FLICKER, threshold / 2)) for it in (own, reference)]
     counted = [(it.scores >= threshold).long() for it in sides]

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_BLOCK = 128  # boxes that NMS holds against the kept ones at once
+_BLOCK = 128  # boxes that NMS compares with the kept ones at once
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Those of one image. A task's predictions are a list of these, in each image's own pixels."""
+    """The detections in one image, in its own pixels.
+
+    The task's predictions are a list of these.
+    """
 
     boxes: Tensor  # (k, 4): left, top, right, bottom
     scores: Tensor  # (k,)
@@ -40,7 +43,7 @@ class Candidates:
 
 
 def corners(boxes: Tensor, box_format: str) -> Tensor:
-    """Left, top, right and bottom."""
+    """Converts boxes to left, top, right and bottom."""
     first, second = boxes[..., :2], boxes[..., 2:4]
     if box_format == "cxcywh":
         first, second = first - second / 2, first + second / 2
@@ -52,7 +55,7 @@ def corners(boxes: Tensor, box_format: str) -> Tensor:
 
 
 def iou(one: Tensor, other: Tensor) -> Tensor:
-    """Of each box with each of the others. Equal boxes have 1, even with no area."""
+    """The IoU of each box in `one` with each in `other`. Equal boxes give 1, even with no area."""
     one, other = one[:, None].double(), other[None].double()
     near, far = one[..., :2].maximum(other[..., :2]), one[..., 2:].minimum(other[..., 2:])
     both = (far - near).clamp_min(0).prod(-1)

@@ -1,4 +1,4 @@
-"""Finds which of the model's classes each category of the labels is."""
+"""Maps each category of the labels to one of the model's classes."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from pipeline.tasks.evidence import Evidence
 
 _LEAST_VOTES = 3
 
-Classes = Mapping[int, int]  # by the category's id. Categories that are not scored have none
+Classes = Mapping[int, int]  # category id to class. Categories that are not scored are absent
 Pairs = Counter[tuple[int, int]]
 
 
 def stated_names(evidence: Evidence) -> Mapping[int, str]:
-    """Those in a config of transformers, or in the metadata that Ultralytics gives an ONNX file."""
+    """The class names in a transformers config, or in the ONNX metadata that Ultralytics writes."""
     model = evidence.model
     for entry in model.proto.metadata_props if isinstance(model, OnnxModel) else ():
         with suppress(ValueError, SyntaxError, TypeError):  # another tool's `names`
@@ -40,7 +40,7 @@ def stated_names(evidence: Evidence) -> Mapping[int, str]:
 def class_pairs(
     found: Iterable[Detections], labels: Iterable[BoxLabels], threshold: float
 ) -> Pairs:
-    """The model's class and the label's, of each labelled box that it finds under any class."""
+    """Counts the pairs (predicted class, labelled class) of the labelled boxes that were found."""
     pairs: Pairs = Counter()
     for own, wanted in zip((it.above(threshold) for it in found), labels, strict=True):
         truth = Detections(wanted.boxes, torch.ones(len(wanted.boxes)), wanted.classes)
@@ -53,7 +53,10 @@ def class_pairs(
 def classes_of(
     categories: Categories, known: ClassNames | None, count: int | None, seen: Callable[[], Pairs]
 ) -> tuple[Classes, str]:
-    """With a note on how they were found. `seen` runs the model on some labelled images."""
+    """The mapping, and a note on how it was found.
+
+    `seen` runs the model on some labelled images.
+    """
     ids = sorted({*categories.names, *categories.used})
     rules = {
         "their ids": {it: it for it in ids},
@@ -73,7 +76,7 @@ def classes_of(
     if not rules:
         raise InputError(
             f"the labels have {len(ids)} classes, with ids up to {ids[-1]}, but the model has "
-            f"{count}. List those that it has in the order of its outputs, in data.classes."
+            f"{count}. List the model's classes in data.classes, in the order of its outputs."
         )
     fitting = {
         n: it for n, it in rules.items() if count and max(it.values(), default=0) == count - 1
@@ -94,7 +97,7 @@ def classes_of(
                 f"whether it counts the labels' classes by {' or by '.join(rules)}. List their "
                 "names in the order of its outputs, in data.classes."
             )
-    return rules[name], f"the labels' classes are taken for the model's by {name}"
+    return rules[name], (f"the labels' classes are matched with the model's by {name}")
 
 
 def _differ(one: Classes, other: Classes, categories: Categories) -> bool:
@@ -112,7 +115,7 @@ def _by_name(
         return named, note
     example = f"{len(strays)} of them, such as '{names[strays[0]]}',"
     if {*named.values()} >= {*known.positions.values()} - {None}:
-        return named, f"{note}. It lacks {example} whose boxes are left out"
+        return named, (f"{note}. The model lacks {example} whose boxes are left out")
     # One list has 'motorbike' and 'sofa' where another has 'motorcycle' and 'couch'.
     is_most = 2 * len(named) > len(names)
     fitting = [it for it in rules.values() if is_most and it.items() >= named.items()]
@@ -122,7 +125,7 @@ def _by_name(
         return fitting[0], f"{note}, and {example} by position: that is its '{own}'"
     stray = names[strays[0]]
     raise InputError(
-        f"the labels have the class '{stray}', and the model has not. "
-        f"{did_you_mean(stray, known.listed)} List the labels' classes in the order of the model's "
-        "outputs, in data.classes. The boxes of those that it leaves out are not scored."
+        f"the labels have the class '{stray}', but the model does not. "
+        f"{did_you_mean(stray, known.listed)} List the labels' classes in the order of the "
+        "model's outputs, in data.classes. Boxes of the classes that you leave out are not scored."
     )

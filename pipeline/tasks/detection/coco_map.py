@@ -15,11 +15,11 @@ from pipeline.core import plugins
 from pipeline.data.labels.boxes import BoxLabels
 from pipeline.tasks.detection.boxes import Detections
 
-_MOST = 100  # of a class in an image
+_MOST = 100  # detections of one class in one image
 
 
 class MeanAveragePrecision:
-    """Boxes are matched once. `without` then needs only to count them again."""
+    """mAP of a set of images. Boxes are matched once, so that `without` only has to count them."""
 
     def __init__(
         self, found: Sequence[Detections], labels: Sequence[BoxLabels], groups: Sequence[int]
@@ -40,7 +40,7 @@ class MeanAveragePrecision:
             self._add_class([it for it in coco.evalImgs[start : start + len(labels)] if it])
 
     def without(self, group: int | None) -> float:
-        """Of all images but that group's."""
+        """The mAP of all images except those of this group."""
         if group is None:
             return self.value
         precisions = []

@@ -1,4 +1,4 @@
-"""DETR's family: each query has class logits, and a box as shares of the image's sides."""
+"""Reads DETR's family: each query has class logits, and a box in fractions of the image's sides."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pipeline.tasks.detection.options import DetectionOptions
 from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
 
 _LAYOUTS = ("detr", "detr_sigmoid")
-_MOST = 100  # pairs of a query and a class, as those with a sigmoid keep them
+_MOST = 100  # how many (query, class) pairs the models with a sigmoid keep
 
 
 class Queries(Layout):
@@ -50,7 +50,7 @@ class Queries(Layout):
         config = evidence.facts.config
         if (surplus := logits.shape[2] - getattr(config, "num_labels", -1)) not in (0, 1):
             raise UnclearError(
-                "the outputs are a DETR's, but no config says whether the last logit is 'no "
+                "the outputs look like DETR's, but no config says whether the last logit is 'no "
                 "object'. If it is, as in DETR and YOLOS, set "
                 "'task={name:detection,layout:detr}'. If each class has a sigmoid, as in RT-DETR, "
                 "the layout is detr_sigmoid"
@@ -85,7 +85,10 @@ class Queries(Layout):
         return "mask" not in self._names[path]
 
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
-        """The boxes as one list, or each query would be judged as a channel, and most are idle."""
+        """Flattens the boxes into one list.
+
+        Otherwise each query, mostly unused, would be a channel.
+        """
         path = self.paths[1]
         one, other = super().paired(expected, found, batch)
         return {**one, path: one[path].flatten(0, -2)}, {**other, path: other[path].flatten(0, -2)}
@@ -98,7 +101,7 @@ class Queries(Layout):
 
 
 def _real_shares(batch: Batch) -> Tensor:
-    """Of each image's sides, for a box's corners. Boxes go by the part that is no padding."""
+    """The fraction of each image's sides that is not padding, which the boxes are relative to."""
     mask = batch.named.get("pixel_mask")
     if mask is None or mask.ndim != 3:
         return torch.ones(len(batch), 4)

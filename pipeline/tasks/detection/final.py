@@ -1,4 +1,4 @@
-"""Detections that the model has picked itself, so that their number and order may vary."""
+"""Reads final detections, which the model has filtered itself. Their number and order may vary."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Final(Layout):
         return Candidates(found.boxes, scores)
 
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
-        """The detections that both have. `detection_agreement` counts the others."""
+        """Pairs the detections that both models have. `detection_agreement` counts the others."""
         sides: tuple[list[Tensor], ...] = [], []
         for rows in zip(*(self._real_rows(it, batch) for it in (expected, found)), strict=True):
             pairs = matches(self._read(rows[0]), self._read(rows[1]))
@@ -67,7 +67,7 @@ class Final(Layout):
         return one, other
 
     def _real_rows(self, outputs: Outputs, batch: Batch) -> list[Tensor]:
-        """Without those that only fill an output up to its length."""
+        """Each image's rows, without the padding that fills the output to a fixed length."""
         return [it[~((it[:, 4] <= 0) | (it[:, 5] < 0))] for it in self._rows(outputs, batch)]
 
     def _read(self, rows: Tensor) -> Detections:
@@ -181,14 +181,14 @@ def _by_image(rows: Tensor, batch: Batch) -> list[Tensor]:
     each: Sequence[Tensor] = [rows] if rows.ndim == 2 else rows.unbind()
     if len(each) != len(batch):
         raise InputError(
-            f"the detections of {len(batch)} images come as one list, which does not say whose "
-            "each is. Set data.batch_size=1."
+            f"the detections of {len(batch)} images come as one list, which does not say which "
+            "image each belongs to. Set data.batch_size=1."
         )
     return list(each)
 
 
 def _by_shape(outputs: Outputs) -> dict[str, str]:
-    """For outputs with no usual names: the boxes, and the floats and the integers beside them."""
+    """Finds the boxes, scores and classes by shape and type, among outputs with unusual names."""
     ranks = sorted(outputs, key=lambda path: -outputs[path].ndim)
     boxes = next((path for path in ranks if outputs[path].shape[-1:] == (4,)), None)
     if boxes is None:

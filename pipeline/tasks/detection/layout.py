@@ -1,4 +1,4 @@
-"""What a reader of a detector's outputs gives."""
+"""The interface of the readers of a detector's outputs."""
 
 from __future__ import annotations
 
@@ -22,28 +22,29 @@ _LARGEST_FRACTION = 2.0  # a box may reach out of the image
 class Layout(ABC):
     """One way in which detectors lay out their outputs. The task lists them in `LAYOUTS`."""
 
-    # The output that holds the scores; then the boxes, if they lie apart; then any others.
+    # The output that holds the scores, then the boxes if they are separate, then any others.
     paths: Sequence[str]
-    why: str  # what shows this layout: a clause that follows "since"
+    why: str  # the evidence for this layout, as a clause that follows "since"
     notes: Sequence[str] = ()
     unread: Sequence[str] = ()  # what the model's post-processing gives beside boxes, such as masks
     threshold = 0.25  # the score from which such a model's boxes are usually shown
     class_count: int | None = None  # one more than the highest class that it can give
-    is_weighed = True  # or else `ranked` leaves the outputs as they are
-    is_ordered: ClassVar[bool] = True  # whether a row means the same in every model, as an anchor
+    is_weighed = True  # if false, `ranked` leaves the outputs as they are
+    # whether a row means the same in every model, as with anchors
+    is_ordered: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod
     def of(cls, evidence: Evidence, options: DetectionOptions) -> Layout | None:
-        """None where the outputs are of another layout. It may raise UnclearError."""
+        """A reader for these outputs, or None for another layout. It may raise UnclearError."""
 
     @abstractmethod
     def detections(self, outputs: Outputs, batch: Batch) -> list[Detections]:
-        """Each image's, in the pixels of the model's input, down to the lowest score of use."""
+        """Each image's detections, in the pixels of the model's input, including low scores."""
 
     @abstractmethod
     def candidates(self, outputs: Outputs, batch: Batch) -> Candidates:
-        """Layers are ranked by the error of these."""
+        """All boxes and scores before filtering. Layers are ranked by their error."""
 
     @property
     def counted(self) -> list[str]:
@@ -51,7 +52,7 @@ class Layout(ABC):
         return list(self.paths[:2])
 
     def is_by_product(self, path: str, output: Tensor) -> bool:
-        """Of an output that it does not read: whether nobody would use it, unlike masks."""
+        """Whether an output that is not read is one that nobody would use, unlike masks."""
         return False
 
     def ranked(self, outputs: Outputs, expected: Outputs, batch: Batch) -> dict[str, Tensor]:
@@ -64,7 +65,7 @@ class Layout(ABC):
         }
 
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
-        """Where rows may swap places, they lie along axis 1."""
+        """Reorders the model's rows along axis 1 to match the reference's, if they can swap."""
         if self.is_ordered or any(found[it].shape != expected[it].shape for it in self.paths):
             return expected, found
         order = matching_order(*(self.candidates(it, batch) for it in (found, expected)))
@@ -89,7 +90,7 @@ def image_size(batch: Batch) -> tuple[int, int] | None:
 
 
 def are_fractions(boxes: Tensor) -> bool:
-    """Whether they are shares of the image's sides, and not pixels."""
+    """Whether the boxes are fractions of the image's sides, and not pixels."""
     return not bool((boxes.abs() > _LARGEST_FRACTION).any())
 
 

@@ -1,4 +1,4 @@
-"""A network's raw outputs, read by the post-processing of the model that it was cut from."""
+"""Reads a cut network's raw outputs by running the original model's post-processing on them."""
 
 from __future__ import annotations
 
@@ -43,11 +43,12 @@ class PostProcessed(Layout):
             if evidence.model.provenance.cut:
                 raise UnclearError(
                     "its outputs need the post-processing of the module that it was cut from. "
-                    "Compare it with that module, listed first"
+                    "Compare it with that module, and list the module first"
                 )
             return None
         results = cut.finished(evidence.outputs, evidence.batch)
-        # The fullest shows best what is a score and what a class.
+        # The image with the most detections shows best which values are scores and which are
+        # classes.
         row = max(range(len(results)), key=lambda n: sum(map(torch.numel, results[n].values())))
         if not results[row]:
             raise UnclearError("its post-processing returns no tensor for the first images")
@@ -84,10 +85,10 @@ class PostProcessed(Layout):
         raise NotImplementedError("only the post-processing knows which outputs make a box")
 
     def ranked(self, outputs: Outputs, expected: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """Each value's error, times how fast it moves the reference's scores and boxes.
+        """Weights each raw value's error by its effect on the reference's scores and boxes.
 
-        Most values belong to empty anchors, which move none. So that false boxes count too, as
-        much weight again is spread over all. The signal is the size of the scores.
+        Most values belong to empty anchors, and have no effect. So that false boxes count too, the
+        same total weight is also spread over all values. The signal is the norm of the scores.
         """
         if not self.is_weighed:
             return {}
@@ -106,7 +107,10 @@ class PostProcessed(Layout):
     def _slopes_of(
         self, expected: Outputs, batch: Batch, row: int
     ) -> tuple[float, dict[str, Tensor]]:
-        """Kept, since a search asks again for each trial."""
+        """The norm of one image's scores, and the gradients.
+
+        They are cached for a search's trials.
+        """
         key = Sample(batch.originals[row], None).digest()
         if key not in self._slopes:
             with torch.enable_grad():
@@ -116,7 +120,7 @@ class PostProcessed(Layout):
                 found = found.above(min(best / 2, LEAST_SCORE))
                 scores, boxes = found.scores.detach(), found.boxes.detach()
                 sides = (boxes[:, 2:] - boxes[:, :2]).abs().clamp_min(1)  # in pixels
-                # An edge moves by shares of its box, as overlap does. Opposite ones would cancel.
+                # Edges count relative to their box's size, as in IoU. Opposite edges would cancel.
                 edges = 2**0.5 * scores[:, None] * found.boxes[:, :2] / sides
                 total = found.scores.sum() + edges.sum()
                 if total.requires_grad:
@@ -139,7 +143,10 @@ class PostProcessed(Layout):
         return leaves, self.detections(leaves, one)[0]
 
     def _is_differentiable(self, evidence: Evidence) -> bool:
-        """Post-processing in numpy, or under `no_grad`, is not. Raw outputs then rank layers."""
+        """False if the post-processing uses numpy or `no_grad`.
+
+        Raw outputs then rank the layers.
+        """
         try:
             slopes = (
                 self._slopes_of(evidence.outputs, evidence.batch, row)[1]
@@ -151,7 +158,10 @@ class PostProcessed(Layout):
 
 
 def _spread(output: Tensor) -> Tensor:
-    """Each value's weight, 1 on average. Beside probabilities, pixels count by their own size."""
+    """A weight for each value, with a mean of 1.
+
+    Pixel coordinates beside probabilities are scaled down by their size.
+    """
     output = output.detach().float()[..., None]
     anchors = max(range(1, output.ndim), key=output.size)
     if not ((output >= 0) & (output <= 1)).all(anchors).any():

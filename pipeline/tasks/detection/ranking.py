@@ -1,4 +1,4 @@
-"""The error of a detector: that of the boxes which the reference finds, and of false ones."""
+"""A detector's error for ranking layers: that of the reference's boxes, and of false boxes."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from torch.nn import functional
 from pipeline.tasks.detection.boxes import Candidates
 
 LEAST_SCORE = 0.1  # thousands of empty anchors lie below it, and would outweigh the objects
-_TIE = 1e-3  # the weight of a plain distance, which pairs the boxes that neither side believes in
+_TIE = 1e-3  # a small weight on distance, which pairs the boxes that both models score low
 
 
 def ranked_parts(own: Candidates, reference: Candidates, is_ordered: bool) -> tuple[Tensor, Tensor]:
-    """The scores and the boxes that count, in shapes that depend on the reference alone.
+    """The scores and the boxes that count, in shapes that depend only on the reference.
 
-    A box has two scores: for the reference's class, and for the best other. Its edges are
-    measured by the reference's width and height, as overlap is, and weighed by that one's score.
+    A box has two scores: that of the reference's class, and that of the best other class. Its edges
+    are measured relative to the reference's box, as in IoU, and weighted by that box's score.
     """
     own, reference = _padded(own, reference), _padded(reference, None, own.scores.shape[2])
     count = reference.scores.shape[1]
@@ -34,7 +34,7 @@ def ranked_parts(own: Candidates, reference: Candidates, is_ordered: bool) -> tu
 
     wanted, found = two_scores(reference.scores), two_scores(own.scores[:, :count])
     is_found = wanted > floor
-    # What stayed below the floor counts only by how far it rises over it.
+    # A score that the reference has below the floor counts only by how far it rises over it.
     scores = found.where(is_found, (found - floor).clamp_min(0))
     surplus = (own.scores[:, count:].amax(2, keepdim=True) - floor).clamp_min(0)
     surplus = torch.linalg.vector_norm(surplus, dim=1, keepdim=True)
@@ -46,9 +46,9 @@ def ranked_parts(own: Candidates, reference: Candidates, is_ordered: bool) -> tu
 
 @torch.no_grad()
 def matching_order(own: Candidates, reference: Candidates) -> Tensor:
-    """For each sample, the order of the model's rows that puts like in the place of like.
+    """For each sample, the order of the model's rows that best matches the reference's rows.
 
-    Queries swap roles, and sorted boxes swap places. The model has at least as many rows.
+    Queries can swap roles, and sorted boxes can swap places. `own` must have at least as many rows.
     """
     orders = []
     for sample in range(len(own.scores)):
@@ -57,7 +57,7 @@ def matching_order(own: Candidates, reference: Candidates) -> Tensor:
         weights = expected.amax(1, keepdim=True).square() + _TIE
         cost = weights * _shifts(boxes[None], wanted[:, None]).square().sum(2)
         cost += torch.cdist(expected, scores).square()
-        # A row that is left over stands against no box at all.
+        # A row that is left over is compared with no box, so it costs its own score.
         unpaired = scores.square().sum(1).expand(len(boxes) - len(wanted), -1)
         cost = torch.cat([cost, unpaired]).nan_to_num(1e6, 1e6).cpu()
         cost += 1e-9 * (1 - torch.eye(len(boxes)))  # equal rows stay where they are
@@ -66,13 +66,13 @@ def matching_order(own: Candidates, reference: Candidates) -> Tensor:
 
 
 def _shifts(boxes: Tensor, reference: Tensor) -> Tensor:
-    """A box that is off by its own size is lost, and can be no worse."""
+    """Each edge's shift relative to the box's size. It is capped at 1, where the box is lost."""
     size = (reference[..., 2:] - reference[..., :2]).abs().clamp_min(1e-6)
     return ((boxes - reference) / torch.cat([size, size], -1)).clamp(-1, 1)
 
 
 def _padded(side: Candidates, other: Candidates | None, classes: int = 0) -> Candidates:
-    """With at least one row, and with as many rows and classes as the other."""
+    """Pads to at least one row, and to as many rows and classes as `other` has."""
     rows, columns = other.scores.shape[1:] if other else (1, classes)
     rows = max(0, max(rows, 1) - side.scores.shape[1])
     columns = max(0, columns - side.scores.shape[2])

@@ -34,7 +34,7 @@ class BoxScorer(Scorer):
         self._counts = torch.zeros(GROUPS, 4, dtype=torch.float64)  # see `agreement_counts`
         self._labelled: list[tuple[Detections, Detections, BoxLabels, int]] = []
         self._is_reference = True
-        self._unfit: str | None = None  # why the labels say nothing of these models
+        self._unfit: str | None = None  # why the labels cannot be used to score these models
         self._agreement = Score("detection_agreement", is_share=True)
 
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
@@ -119,7 +119,7 @@ class BoxScorer(Scorer):
                     code="detections_changed",
                     severity="warning",
                     model=model,
-                    message=f"its detections are not those of {reference}: {self._changes}",
+                    message=f"its detections differ from those of {reference}: {self._changes}",
                     advice=FIND_THE_LAYERS,
                 )
         elif self._unfit:
@@ -128,7 +128,8 @@ class BoxScorer(Scorer):
             yield Finding(
                 code="no_detections",
                 severity="warning",
-                message=f"{self._nothing_found} in {self.samples} images",
-                advice="Check data.preprocess, score on images that show its classes, or lower "
-                "the task's `threshold`.",
+                message=f"{self._nothing_found} in {self.samples} images, so the models' "
+                "detections cannot be compared",
+                advice="Check data.preprocess, score on images that show the model's classes, or "
+                "lower the task's `threshold`.",
             )

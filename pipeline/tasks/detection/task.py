@@ -1,4 +1,4 @@
-"""The task `detection`: it picks the reader of a model's outputs, and ties the labels to it."""
+"""The task `detection`. It picks a reader for the outputs, and maps the labels' classes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from pipeline.tasks.detection.scorer import BoxScorer
 from pipeline.tasks.detection.yolo import Anchors
 from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
 
-# The first that knows the outputs reads them.
+# The first layout that recognises the outputs reads them.
 LAYOUTS: list[type[Layout]] = [PostProcessed, Queries, Named, Joined, Anchors]
 _IMAGES_TO_SEE = 16
 
@@ -70,8 +70,8 @@ class Detection(Task):
             raise InputError(
                 f"the outputs ({', '.join(map(str.strip, shapes))}) are not a detector's in "
                 f"{f'the layout {own}' if (own := self._options.layout) else 'a known layout'}. "
-                "Name one, as in 'task={name:detection,layout:yolov8}', or have the model return "
-                "`boxes`, `scores` and `labels`."
+                "Name the layout, as in 'task={name:detection,layout:yolov8}', or make the model "
+                "return `boxes`, `scores` and `labels`."
             )
         self.layout, self.paths = layout, layout.paths
         others = [path for path in evidence.outputs if path not in layout.paths]
@@ -80,7 +80,7 @@ class Detection(Task):
             for path in others
             if not (path in evidence.features or layout.is_by_product(path, evidence.outputs[path]))
         ]
-        # Such an output is judged by its error, unless its rows follow boxes that swap places.
+        # An extra output is judged by its error, unless its rows follow boxes that can swap places.
         self.unused = [path for path in others if path not in self._extra or not layout.is_ordered]
         self.threshold = self._options.threshold or layout.threshold
         self.notes = [*layout.notes, f"a box is a detection from a score of {self.threshold:g}"]
@@ -91,7 +91,7 @@ class Detection(Task):
             self.notes.append(note)
 
     def predict(self, answer: Answer) -> list[Detections]:
-        """In the pixels of the image's file, where there is one."""
+        """Each image's detections, in the pixels of its file if it has one."""
         placement = self.evidence.data.source.placement
         each = self.layout.detections(answer.outputs, answer.batch)
         each = [it[it.boxes.isfinite().all(1) & it.scores.isfinite()] for it in each]
@@ -111,7 +111,7 @@ class Detection(Task):
         return answer.predictions, self.targets(answer.batch)
 
     def targets(self, batch: Batch) -> list[BoxLabels] | None:
-        """With the model's numbers for their classes."""
+        """The labelled boxes, with their classes numbered as the model numbers them."""
         classes = self._classes
         return None if classes is None else [it.numbered(classes) for it in _labels(batch)]
 
@@ -121,7 +121,7 @@ class Detection(Task):
         return {**outputs, **self.layout.ranked(outputs, expected, batch)}
 
     def ranked_axis(self, graph: LayerGraph, path: str) -> int | None:
-        """An anchor is no channel: a quiet one must stay quiet."""
+        """Anchors are not treated as channels, since a quiet anchor should not be scaled up."""
         is_weighed = self.layout.is_weighed and path in self.layout.counted
         return None if is_weighed else super().ranked_axis(graph, path)
 
@@ -139,13 +139,13 @@ class Detection(Task):
 
     @property
     def unjudged(self) -> list[str]:
-        """The names of outputs that may be of use, such as masks, and that nothing vouches for."""
+        """The names of outputs that may matter, such as masks, but are not scored."""
         own = [self.evidence.names[path] for path in self._extra if path in self.unused]
         return [*own, *self.layout.unread]
 
     @property
     def class_names(self) -> dict[int, str]:
-        """What the model, or else the labels, call each of its classes."""
+        """The name of each class, from the model or else from the labels."""
         labels, classes = _labels(self.evidence.batch), self._classes or {}
         names = labels[0].categories.names if labels else {}
         return {classes[it]: names[it] for it in names if it in classes} | self._own_names
@@ -156,7 +156,7 @@ class Detection(Task):
         return dict(names) if self.layout.class_count in (None, len(names)) else {}
 
     def _class_names(self, has_names: bool) -> ClassNames | None:
-        """None where only numbers can be matched."""
+        """The class names to match the labels with, or None if only numbers can be matched."""
         reading = self.evidence.data.source.reading
         if reading is not None and reading.classes is not None:
             return class_names(reading.classes, reading.facts, ())

@@ -1,4 +1,4 @@
-"""YOLO's one output: each anchor's centre, size and class scores, before any box is dropped."""
+"""Reads YOLO's raw output, which has each anchor's centre, size and class scores."""
 
 from __future__ import annotations
 
@@ -43,9 +43,10 @@ class Anchors(Layout):
         axes = [axis for axis in (1, 2) if _has_scores(output.movedim(axis, 2), least)]
         if layout and not axes:
             raise InputError(
-                f"an output of shape {list(output.shape)} is not of the layout {layout}: along "
-                "neither axis are 4 values followed by scores from 0 to 1 alone. A sigmoid may be "
-                "missing, or there may be masks, keypoints or angles too, which are not read."
+                f"an output of shape {list(output.shape)} is not of the layout {layout}: neither "
+                "axis has 4 box values followed only by scores from 0 to 1. A sigmoid may be "
+                "missing, or the output may also hold masks, keypoints or angles, which are not "
+                "supported."
             )
         if layout:
             return cls(evidence, min(axes, key=output.size), layout, options)
@@ -56,8 +57,8 @@ class Anchors(Layout):
         rows = output.movedim(axes[0], 2)
         if not options.box_format and (rows[..., 2:4] > rows[..., :2]).all():
             raise UnclearError(
-                "the output looks like a detector's, but its boxes like corners. Say what they "
-                "are, as in 'task={name:detection,layout:yolov8,box_format:xyxy}'"
+                "the output looks like a detector's, but its boxes look like corners. Give their "
+                "format, as in 'task={name:detection,layout:yolov8,box_format:xyxy}'"
             )
         cells = [sum(-(-size[0] // it) * -(-size[1] // it) for it in own) for own in _STRIDES]
         if rows.shape[2] > 5 and rows.shape[1] / _ANCHORS_IN_A_CELL in cells:
@@ -81,11 +82,11 @@ class Anchors(Layout):
         return list(map(self._kept, boxes, found.scores))
 
     def is_by_product(self, path: str, output: Tensor) -> bool:
-        """The heads' raw maps come in a list after the boxes, or with an axis for anchors."""
+        """True for the heads' raw maps, which come in a list after the boxes or have five axes."""
         return "." in path or output.ndim == 5
 
     def _kept(self, boxes: Tensor, scores: Tensor) -> Detections:
-        """An anchor may count for several classes, as it does in YOLO's published figures."""
+        """Runs NMS. An anchor may count for several classes, as in YOLO's published figures."""
         anchors, classes = torch.where(scores > _LEAST_SCORE)
         found = Detections(boxes[anchors], scores[anchors, classes], classes)
         return nms(found.best(_MOST_CANDIDATES), self._overlap, _MOST)
@@ -96,7 +97,7 @@ def _has_scores(rows: Tensor, least: int) -> bool:
 
 
 def _has_boxes(rows: Tensor) -> bool:
-    """In pixels. Shares of the image could be any probabilities."""
+    """Whether the rows start with boxes in pixels. Fractions could be any probabilities."""
     return bool((rows[..., 2:4] >= 0).all()) and not any(
         map(are_fractions, rows[..., :4].unbind(2))
     )

@@ -1,4 +1,4 @@
-"""The error of vectors, against how far the reference's own lie apart.
+"""The error of a model's vectors, relative to the spread of the reference's vectors.
 
 Some models put all texts in a narrow cone, where even a ruined vector has a cosine of 0.9.
 """
@@ -15,7 +15,7 @@ _CONSTANT = 1e-12  # variance over energy
 
 
 def cosines(found: Tensor, expected: Tensor) -> Tensor:
-    """Along the last axis. Equal vectors have exactly 1."""
+    """The cosines along the last axis. Equal vectors give exactly 1."""
     own = torch.cosine_similarity(found.double(), expected.double(), -1, 1e-30)
     return own.clamp(-1, 1).masked_fill((found == expected).all(-1), 1)
 
@@ -37,14 +37,14 @@ class Closeness:
 
     @property
     def sqnr_db(self) -> float | None:
-        """None where there is no error, or the reference gives one vector for everything."""
+        """The SQNR, or None if there is no error or the reference's vectors are all the same."""
         if self.is_exact or not self._spread:
             return None
         return decibels(sum(self._errors.values()) / len(self._errors) / self._spread)
 
     @property
     def ruined(self) -> list[int]:
-        """The samples, from the worst on."""
+        """The samples whose vectors are under RUINED_DB, the worst first."""
         most = self._spread * 10 ** (-RUINED_DB / 10)
         found = (index for index, error in self._errors.items() if error > most > 0)
         return sorted(found, key=lambda index: -self._errors[index])

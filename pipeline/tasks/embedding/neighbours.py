@@ -1,4 +1,4 @@
-"""How similar vectors are, and which are each one's nearest."""
+"""The similarity of vectors, and the search for nearest neighbours."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _DISTANCES = {"euclidean": 2.0, "manhattan": 1.0}
 
 
 def similarities(one: Tensor, other: Tensor, kind: str) -> Tensor:
-    """Of each row of one with each of the other. For `cosine` they have unit length already."""
+    """The similarity of each row of `one` to each row of `other`. `cosine` expects unit vectors."""
     if kind in _DISTANCES:
         return -torch.cdist(one, other, _DISTANCES[kind])
     return one @ other.mT

@@ -1,4 +1,4 @@
-"""Makes a sample's vector of a model's output, as sentence-transformers would."""
+"""Pools a model's output into one vector for each sample, as sentence-transformers does."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ POOLINGS = {
 
 
 def real_tokens(states: Tensor, batch: Batch) -> Tensor | None:
-    """By the attention mask, which is ones and then zeros where it has another name or none."""
+    """A mask of the tokens that are not padding, or None if no input is an attention mask.
+
+    A mask without a usual name is recognised by its values, which are ones and then zeros.
+    """
     if (named := Padding(batch).real_positions(states)) is not None:
         return named
     for tensor in (it for it in batch.inputs if it.shape == states.shape[:2]):
@@ -38,7 +41,7 @@ def real_tokens(states: Tensor, batch: Batch) -> Tensor | None:
 
 
 def pooled(states: Tensor, batch: Batch, modes: Sequence[str], skipped: int = 0) -> Tensor:
-    """Of (samples, tokens, features). The first `skipped` real tokens, a prompt's, do not count."""
+    """Pools states of shape (samples, tokens, features), without the first `skipped` tokens."""
     is_real = real_tokens(states, batch)
     if is_real is None:
         is_real = states.new_ones(states.shape[:2], dtype=torch.bool)
@@ -64,8 +67,8 @@ def steps_after_pooling(modules: Sequence[Module]) -> list[Step]:
     kinds = [it.kind for it in modules if it.kind != "Dropout"]
     for kind in (*kinds[: kinds.index("Pooling")], *{*kinds} - {"Pooling", "Dense", "Normalize"}):
         raise InputError(
-            f"the model's sentence-transformers config has a {kind} module that cannot be "
-            "followed. Have the model return its vectors, or pool without that module: "
+            f"the model's sentence-transformers config has a {kind} module that is not supported. "
+            "Make the model return its final vectors, or pool without that module: "
             "'task={name:embedding,pooling:mean}'"
         )
     steps = (it for it in modules if it.kind in ("Dense", "Normalize"))

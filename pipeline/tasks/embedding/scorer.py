@@ -28,7 +28,7 @@ _SHIP_OVERLAP, _RUINED_OVERLAP, _SHIP_DB = 0.8, 0.7, 12.0
 
 
 class EmbeddingScorer(Scorer):
-    """Its tensors have this model's side first, and then the reference's."""
+    """Scores one model's vectors. Stacked tensors hold this model first, then the reference."""
 
     def __init__(self, task: Task, similarity: str) -> None:
         super().__init__(task)
@@ -38,7 +38,8 @@ class EmbeddingScorer(Scorer):
         self._searched = set(np.random.default_rng(0).permutation(rows)[: POOL // self._per_row])
         self._cosines = torch.zeros(GROUPS, 2, 2, dtype=torch.float64)  # sums and counts
         self._closeness = Closeness()
-        self._halves: dict[int, Tensor] = {}  # whose other text is in a batch to come
+        # the vectors of pairs whose second text is in a later batch
+        self._halves: dict[int, Tensor] = {}
         self._pairs: list[tuple[float, ...]] = []  # both similarities, the score and the group
         self._skipped = 0
         # Copies of a sample are one entry, or each would be the other's nearest neighbour.
@@ -122,14 +123,14 @@ class EmbeddingScorer(Scorer):
     def _overlap(self) -> Score:
         score = Score("neighbour_overlap", is_share=True)
         if len(self._entries) < _LEAST_POOL:
-            reason = f"it takes {_LEAST_POOL} different samples, and there are {len(self._entries)}"
+            reason = f"it needs {_LEAST_POOL} different samples, and there are {len(self._entries)}"
             return replace(score, reason=reason)
         groups = torch.tensor([group for _, group in self._entries])
         own, expected = self._nearest
         names, is_found = groups.unique(), (expected.unsqueeze(2) == own.unsqueeze(1)).any(2)
 
-        # A ruined sample loses its own neighbours and is lost to others, so both leave with it.
-        # Searching again without it would make the interval over twice too wide.
+        # A left-out sample is removed both as a query and as a neighbour. Searching again without
+        # it would make the interval more than twice too wide.
         def without(group: int | None) -> float:
             kept = groups != (-1 if group is None else names[group])
             return float(is_found[kept.unsqueeze(1) & kept[expected]].double().mean())
@@ -137,7 +138,7 @@ class EmbeddingScorer(Scorer):
         return _against_one(jackknifed(score, without, lambda _: 1.0, len(names), len(groups)))
 
     def neighbours(self, index: int) -> tuple[list[int], list[int]] | None:
-        """The nearest samples to one, by the reference and by this model. None outside the pool."""
+        """A sample's neighbours by the reference and by this model, if it was searched."""
         if index not in self._place_of or len(self._entries) < 2:
             return None
         own, expected = (
@@ -154,7 +155,7 @@ class EmbeddingScorer(Scorer):
         }
 
     def doubts(self) -> Iterator[str]:
-        """Also with scored pairs: a third of the neighbours can go before spearman falls."""
+        """Checks the neighbours even if pairs have scores, since `spearman` is slow to fall."""
         kept, sqnr_db = self._overlap, self._closeness.sqnr_db
         if self._closeness.is_exact:
             return
@@ -168,15 +169,17 @@ class EmbeddingScorer(Scorer):
         if sqnr_db is None:
             yield "the reference gives the same vector for every sample"
         elif sqnr_db < _SHIP_DB:
-            yield f"its vectors are at {sqnr_db:z.1f} dB, under {_SHIP_DB:g}"
+            yield (
+                f"its vectors have an SQNR of {sqnr_db:z.1f} dB, under the {_SHIP_DB:g} dB needed"
+            )
         elif ruined := self._closeness.ruined:
             yield (
-                f"its vectors are under {RUINED_DB:g} dB for {counted(len(ruined), 'sample')}, of "
-                f"which the worst is sample {ruined[0]}"
+                f"its vectors have an SQNR under {RUINED_DB:g} dB for "
+                f"{counted(len(ruined), 'sample')}, of which the worst is sample {ruined[0]}"
             )
 
     def ruins(self) -> Iterator[str]:
-        """Vectors that only moved together still find the same neighbours."""
+        """Rejects only if the neighbours changed too. Vectors that moved together keep them."""
         kept, sqnr_db = self._overlap.value, self._closeness.sqnr_db
         if sqnr_db is not None and sqnr_db < RUINED_DB and (kept or 0) < _RUINED_OVERLAP:
             changed = "" if kept is None else f", and {1 - kept:.1%} of the neighbours changed"
@@ -192,7 +195,8 @@ class EmbeddingScorer(Scorer):
                 model=model,
                 message=f"its embeddings are far from those of {reference}: "
                 + "; ".join(self.doubts()),
-                advice="sensitivity ranks the layers by what they do to the vectors.",
+                advice="Searches with these vectors may return other results. Run `sensitivity` "
+                "to rank the layers by their effect on the vectors.",
             )
         if model == reference and self._is_guess(score):
             yield Finding(

@@ -1,4 +1,4 @@
-"""Finds the output that holds a model's embeddings, and how it becomes one vector a sample."""
+"""Finds the output that holds a model's embeddings, and pools it into one vector per sample."""
 
 from __future__ import annotations
 
@@ -28,12 +28,19 @@ from pipeline.tasks.embedding.pooling import (
 from pipeline.tasks.embedding.scorer import EmbeddingScorer
 from pipeline.tasks.evidence import Evidence, UnclearError
 
-# Their `pooler_output` comes from a layer that most checkpoints leave untrained.
+# In these models, `pooler_output` comes from a layer that most checkpoints leave untrained.
 _UNTRAINED_POOLERS = ("vit", "deit")
 _CLASS_TOKENS = (*_UNTRAINED_POOLERS, "dinov2", "dinov2_with_registers", "dinov3_vit")
 
 
 class Embedding(Task):
+    """Scores a model that gives a vector for each text or image.
+
+    The vector is an output with a name such as `sentence_embedding`, else the pooled hidden states
+    of a text, else an image model's `pooler_output` or class token. `sqnr_db` and the user's
+    metrics see the output before pooling. Layer ranking and QAT use the pooled vectors.
+    """
+
     name = "embedding"
     agreement = None  # near ties reorder the neighbours of a healthy model too
     has_own_rules = True
@@ -43,9 +50,9 @@ class Embedding(Task):
     def __init__(self, pooling: str | None = None) -> None:
         self._asked = pooling
         self.similarity = "cosine"
-        self._pooling: list[str] = []  # none for an output that is pooled already
+        self._pooling: list[str] = []  # empty if the output is pooled already
         self._steps: list[Step] = []
-        self._prompt_tokens = 0  # that pooling leaves out
+        self._prompt_tokens = 0  # how many leading tokens pooling leaves out
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
@@ -62,8 +69,8 @@ class Embedding(Task):
                 return None
             if labels is not None:
                 raise UnclearError(
-                    f"{why}, as an embedding would, yet the data has labels. Set task=embedding "
-                    "or task=classification"
+                    f"{why}, which suggests an embedding, but the data has labels. Set "
+                    "task=embedding or task=classification"
                 )
         # The mean of a feature map says little of a model whose every position is read.
         output = outputs[_chosen_path(evidence)]
@@ -93,7 +100,10 @@ class Embedding(Task):
                 "floats with a vector for each sample or token. Choose another with `output`."
             )
         if output.shape[1:].numel() < 2:
-            raise InputError(f"{name} holds one value for each sample, which is no embedding")
+            raise InputError(
+                f"{name} holds one value for each sample, which is not an embedding. Choose another "
+                "output with `output`"
+            )
         config, source = _config(evidence), evidence.data.source
         if output.ndim == 3:
             notes = self._set_pooling(output, config)
@@ -113,9 +123,9 @@ class Embedding(Task):
             wants_a_score = self.why == Task.why or evidence.data.labelled
             if wants_a_score and source.reading and source.reading.pairs is None:
                 raise InputError(
-                    "each pair of texts was read as one sequence, since nothing showed the data "
-                    "that the model gives embeddings. Set data.pairs=apart to encode each text by "
-                    "itself, or data.pairs=together."
+                    "each pair of texts was read as one sequence, because the data was loaded "
+                    "without knowing that the model gives embeddings. Set data.pairs=apart to "
+                    "encode each text separately, or data.pairs=together."
                 )
             notes.append("each pair of texts is one sequence, and so has one vector")
         self.notes = notes
@@ -136,7 +146,9 @@ class Embedding(Task):
             self._pooling, why = ["cls"], "which is the class token"
         else:
             self._pooling = ["mean"]
-            why = "since no config says how. Or set 'task={name:embedding,pooling:cls}'"
+            why = (
+                "since no config says how. To change that, set 'task={name:embedding,pooling:cls}'"
+            )
         for mode in (it for it in self._pooling if it not in POOLINGS):
             raise InputError(f"the sentence-transformers config has an unknown pooling, '{mode}'")
         ways = " joined with ".join(POOLINGS[it] for it in self._pooling)
@@ -155,7 +167,7 @@ class Embedding(Task):
         return vectors
 
     def decode(self, output: Tensor, batch: Batch) -> Tensor:
-        """A vector with a NaN finds nothing, and neither does one of zeros."""
+        """The pooled vectors. A vector with a NaN becomes zeros, which match nothing."""
         vectors = self._vectors(output.detach(), batch).cpu()
         return vectors.where(vectors.isfinite().all(1, keepdim=True), 0)
 
@@ -168,7 +180,7 @@ class Embedding(Task):
         )
 
     def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
-        """A feature that is nearly off, as some of all-mpnet-base-v2's are, moves no similarity."""
+        """None for the vectors, since error in a nearly silent feature changes no similarity."""
         return None if path in self.paths else super().channel_axis(graph, path)
 
     def scorer(self) -> Scorer:
@@ -176,7 +188,10 @@ class Embedding(Task):
 
 
 def _chosen_path(evidence: Evidence, wants_tokens: bool = False) -> str:
-    """The model's own vector if it has one. That of BERT's pooler was trained for another use."""
+    """The output to use: the model's own vector if it has one, and otherwise its hidden states.
+
+    BERT's `pooler_output` is passed over, since it was trained for another purpose.
+    """
     if evidence.asked is not None:
         return evidence.asked
     outputs, names = evidence.outputs, evidence.names
@@ -194,7 +209,7 @@ def _chosen_path(evidence: Evidence, wants_tokens: bool = False) -> str:
 
 
 def _is_vector(output: Tensor) -> bool:
-    """A convolutional network pools to a map of one pixel."""
+    """Whether there is one vector per sample. A convolutional network gives it as a 1×1 map."""
     return output.ndim == 2 or (output.ndim == 4 and output.shape[2:] == (1, 1))
 
 
@@ -212,6 +227,6 @@ def _has_class_token(evidence: Evidence) -> bool:
 
 
 def _config(evidence: Evidence) -> EmbeddingConfig | None:
-    """Of the model that the data was prepared for, which `data.preprocess` can name."""
+    """The sentence-transformers config, preferring that of the model in `data.preprocess`."""
     reading = evidence.data.source.reading
     return (reading and reading.facts.embedding_config) or evidence.facts.embedding_config

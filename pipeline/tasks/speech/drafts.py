@@ -1,8 +1,8 @@
 """Greedy decoding in few runs, for a model that has no key-value cache.
 
 A causal decoder's logits at a position depend only on the tokens up to it. So one run over a draft
-checks all its tokens, and gives the model's own choice at the first that is wrong. The draft
-decides how many runs it takes, and never what comes out.
+checks all its tokens, and gives the model's own choice at the first wrong one. The draft changes
+how many runs are needed, but never the result.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from torch import Tensor
 from pipeline.data.audio.greedy import Greedy, Logits
 
 _SPARE_TOKENS, _SPARE_RUNS = 16, 8
-_LEAST_REPEAT = 3  # tokens that must have come before, for a loop
+_LEAST_REPEAT = 3  # this many tokens must repeat for the text to count as a loop
 
 
 def is_causal(logits: Logits, tokens: list[int]) -> bool:
-    """A decoder sees later tokens where a quantizer's range has clipped its attention mask."""
+    """Whether later tokens leave earlier logits unchanged. A clipped attention mask breaks that."""
     kept = (len(tokens) + 1) // 2
     changed = tokens[:kept] + tokens[: len(tokens) - kept]
     return logits(tokens)[:kept].nan_to_num().equal(logits(changed)[:kept].nan_to_num())
@@ -32,9 +32,10 @@ def decode(
     of_expected: Tensor,
     may_draft: bool = True,
 ) -> list[int]:
-    """`expected` is the first draft, and `of_expected` the model's logits for it.
+    """Decodes greedily. `expected` is the first draft, and `of_expected` the model's logits for it.
 
-    A model that runs on far beyond it is followed only while that is cheap, as it is in a loop.
+    A text that grows far longer than the draft is cut off, unless it is a loop and so needs few
+    runs.
     """
     tokens, draft, found = greedy.prompted(), list(expected), of_expected
     usual = 2 * len(expected) + _SPARE_TOKENS if len(expected) > len(greedy.prompt) else None
@@ -57,7 +58,7 @@ def _likely_rest(tokens: list[int], expected: Sequence[int]) -> list[int]:
         span = max(period, _LEAST_REPEAT)
         if tokens[-span:] == tokens[-span - period : -period]:
             return (tokens[-period:] * len(tokens))[: 2 * len(tokens)]
-    # Where the two last agreed, as if each token since had replaced one.
+    # Continue from where the two last agreed, assuming that each later token replaced one.
     blocks = SequenceMatcher(None, tokens, expected, autojunk=False).get_matching_blocks()[:-1]
     shift = blocks[-1].b - blocks[-1].a if blocks else 0
     return list(expected[len(tokens) + shift :])

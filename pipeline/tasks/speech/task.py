@@ -27,7 +27,7 @@ from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
 from pipeline.tasks.speech import drafts
 from pipeline.tasks.speech.words import Transcript, WordErrors, plain, word_errors
 
-_RIVALS = 4  # tokens whose margins count one by one, in ranking layers
+_RIVALS = 4  # in ranking layers, the best token's lead over this many others counts separately
 
 _rate = partial(
     Metric, sums=word_errors, higher_is_better=False, is_share=True, bounds=(0.0, math.inf)
@@ -79,7 +79,7 @@ class Speech(Task):
             greedy = greedy_of(facts)
             self._greedy = greedy.speaking(self._language) if self._language else greedy
             self.reruns_model = True
-            # Labels that are spelt in another style would teach it that style.
+            # Training on labels that are spelt in another style would teach the model that style.
             self.has_loss = False
             if None in self._greedy.prompt:
                 notes.append("each model detects a clip's language, unless task.language gives it")
@@ -111,7 +111,7 @@ class Speech(Task):
         if texts is None or self._greedy is not None:
             return super().batch_loss(outputs, batch)
         spelt = list(map(self._spelt, texts))
-        # Some models end the last word with a space too. That is no error to train away.
+        # Some models put a space after the last word too. That should not count as an error.
         space = getattr(self._tokenizer, "word_delimiter_token_id", None)
         for tokens, own in zip(spelt, logits, strict=True):
             tokens += [it for it in self._ctc_tokens(own)[-1:] if it == space and tokens]
@@ -135,7 +135,7 @@ class Speech(Task):
     ) -> dict[str, Tensor]:
         """The lead of the reference's best token over its next few, and over all the rest together.
 
-        That is what decoding goes by. Most of the logits' energy is in tokens that never win.
+        Decoding depends on those leads. Most of the logits' energy is in tokens that never win.
         """
         logits = outputs[path := self.paths[0]]
         best = expected[path].topk(min(_RIVALS + 1, logits.shape[-1] - 1)).indices
@@ -150,7 +150,7 @@ class Speech(Task):
         return [it for it in logits.argmax(-1).unique_consecutive().tolist() if it != self._blank]
 
     def _collapsed(self, logits: Tensor) -> Transcript:
-        # The tokenizer must not merge repeats: it would first drop the blanks that part them.
+        # The tokenizer must not merge repeats, since the blanks between them are gone already.
         tokens = self._ctc_tokens(logits)
         text = self._tokenizer.decode(tokens, group_tokens=False, skip_special_tokens=True)
         return Transcript(text.strip())
@@ -182,7 +182,7 @@ class Speech(Task):
         return transcript
 
     def _spelt(self, text: str) -> list[int]:
-        """In the letter case that the vocabulary has, and without what it lacks."""
+        """The text's tokens, in the vocabulary's letter case and without unknown characters."""
         unknown = self._tokenizer.unk_token_id
 
         def encoded(piece: str) -> list[int]:
@@ -196,7 +196,7 @@ class Speech(Task):
 
 
 def _facts(evidence: Evidence) -> ModelFacts:
-    """Those that the audio was prepared with, since `preprocess` may say where the tokenizer is."""
+    """The model facts that the audio was prepared with, since `preprocess` may name a tokenizer."""
     reading = evidence.data.source.reading
     return reading.facts if reading and reading.facts.config is not None else evidence.facts
 
@@ -208,7 +208,7 @@ def _transcripts(batch: Batch) -> list[str] | None:
 def _tokenizer(facts: ModelFacts) -> Any:
     if facts.hub_name is None:
         raise InputError(
-            "the model names no tokenizer to spell its transcripts with. Set data.preprocess to "
+            "the model names no tokenizer to turn its output into text. Set data.preprocess to "
             "the name or folder of the Hugging Face model"
         )
     return hub_tokenizer(facts)
@@ -226,12 +226,12 @@ def _check_layout(evidence: Evidence) -> None:
     is_features = evidence.path in evidence.features
     if output.ndim != 3 or is_features or size not in (None, output.shape[-1]):
         raise InputError(
-            f"an output of shape {list(output.shape[1:])} for each clip is not a score for each "
-            f"of {size or 'its'} tokens at each step"
+            f"the output has shape {list(output.shape[1:])} for each clip, but speech recognition "
+            f"needs a score for each of {size or 'its'} tokens at each step"
         )
     for spec in getattr(evidence.model, "inputs", ()):
         if spec.name == DECODER_INPUT and spec.shape and spec.shape[-1]:
             raise InputError(
-                f"the decoder takes exactly {spec.shape[-1]} token(s), so it cannot decode. Export "
-                "it with that axis open"
+                f"the decoder takes exactly {spec.shape[-1]} token(s), so it cannot decode. "
+                "Export it with a dynamic length"
             )

@@ -18,13 +18,13 @@ from pipeline.tasks.base import Answer, Scorer, Task
 
 # Thai, Lao, Burmese, kana and Han are written without spaces.
 _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u3040-\u30ff\u3400-\u9fff])")
-_APOSTROPHES = re.compile("[\u2018\u2019\u02bc]")  # Whisper's normaliser parts words at these
+_APOSTROPHES = re.compile("[\u2018\u2019\u02bc]")  # Whisper's normaliser splits words at these
 _UNFIT_WER = 0.9
-_RUINED_WER = 0.25  # of the reference's words changed, beyond doubt
+_RUINED_WER = 0.25  # reject a model that clearly changes more of the reference's words than this
 
 
 def plain(text: str) -> str:
-    """In lower case, with no punctuation but the apostrophes inside words."""
+    """The text in lower case, with no punctuation except apostrophes inside words."""
     text = _APOSTROPHES.sub("'", unicodedata.normalize("NFKC", text).lower())
     kept = (it if it == "'" or unicodedata.category(it)[0] in "LMN" else " " for it in text)
     return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
@@ -34,7 +34,7 @@ class Transcript(str):
     """What a model wrote for a clip."""
 
     has_ended = True  # false where decoding was cut off
-    normalise: Callable[[str], str] = staticmethod(plain)  # by the language that it was written in
+    normalise: Callable[[str], str] = staticmethod(plain)  # depends on the transcript's language
 
 
 def compared_words(wanted: str, found: Transcript) -> list[list[str]]:
@@ -44,7 +44,7 @@ def compared_words(wanted: str, found: Transcript) -> list[list[str]]:
 
 
 def word_errors(found: Sequence[Transcript], wanted: Sequence[str]) -> Tensor:
-    """For each clip, its errors and the words that were wanted. An empty label is skipped."""
+    """For each clip, the number of word errors and of expected words. Empty labels are skipped."""
     process_words, rows = plugins.locate("jiwer.process_words"), []
     for own, target in zip(found, wanted, strict=True):
         is_label = not isinstance(target, Transcript)
@@ -63,7 +63,7 @@ class WordErrors(Scorer):
 
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
         for it, other in zip(own.predictions, reference.predictions, strict=True):
-            it.normalise = other.normalise  # a label has the same words for both models
+            it.normalise = other.normalise  # so that a label is normalised alike for both models
             self._endless += other.has_ended and not it.has_ended
         super().add(own, reference, groups)
         self._skipped += (self.task.targets(own.batch) or []).count("")
@@ -84,7 +84,7 @@ class WordErrors(Scorer):
 
     def doubts(self) -> Iterator[str]:
         if self._endless:
-            yield f"it does not end its transcript of {counted(self._endless, 'clip')}"
+            yield f"it never ends its transcript of {counted(self._endless, 'clip')}"
 
     def ruins(self) -> Iterator[str]:
         if ((changed := self._scores["transcript_wer"]).low or 0) > _RUINED_WER:
@@ -106,7 +106,8 @@ class WordErrors(Scorer):
                 code="endless_transcripts",
                 severity="warning",
                 model=model,
-                message=f"decoding was cut off on {counted(self._endless, 'clip')} where "
-                f"{reference} ends by itself, so the word error rate may be higher still",
-                advice="sensitivity shows which layers change the choice of token most.",
+                message="decoding did not end and was cut off on "
+                f"{counted(self._endless, 'clip')} where {reference} ends normally, so the true "
+                "word error rate may be higher",
+                advice="Run `sensitivity` to see which layers change the choice of token most.",
             )

@@ -1,1 +1,1 @@
-"""How bad one sample is under each task, and how to show it to a person."""
+"""For each task, how to rank samples by their damage and how to show them."""

@@ -1,4 +1,4 @@
-"""The viewer of any task: it goes by the task's first metric, and shows outputs as numbers."""
+"""The default viewer. It ranks samples by the task's first metric, and shows outputs as numbers."""
 
 from __future__ import annotations
 
@@ -19,20 +19,24 @@ from pipeline.tasks.viewers import pictures
 
 LABEL = "label"
 MOST_LINES = 8  # of a panel
-_WITH_SYNONYMS = 1000  # classes, as ImageNet has. Its names list several words each
+_WITH_SYNONYMS = 1000  # from this many classes on, names list synonyms, as ImageNet's do
 _MOST_CHARS = 1200  # of one text
 
 
 class Harm(NamedTuple):
-    """What a model did to one sample."""
+    """How much worse a model does on one sample than the reference."""
 
-    order: tuple[float, ...] = ()  # greater is worse, and all zeros is none. The SQNR breaks ties
-    figures: Row | None = None  # for the table, so nothing of the sample's content
+    order: tuple[float, ...] = ()  # the sort key. Greater is worse, and the SQNR breaks ties
+    # these go in the table, so they must not reveal the sample's content
+    figures: Row | None = None
 
 
 @dataclass
 class Viewer:
-    """A task names its subclass in `Task.viewer`. Only `harms` runs without `show_samples`."""
+    """Ranks and shows samples. A task names its subclass in `Task.viewer`.
+
+    Without `show_samples`, only `harms` is called.
+    """
 
     task: Task
     reference: str
@@ -40,7 +44,7 @@ class Viewer:
     _names: dict[int, dict[int, str]] = field(default_factory=dict)
 
     def harms(self, own: Answer, reference: Answer) -> Iterable[Harm]:
-        """One for each sample of the batch."""
+        """A `Harm` for each sample of the batch."""
         count = len(own.batch)
         for metric in self.task.metrics:
             targets = self.task.targets(own.batch) if metric.needs_labels else reference.predictions
@@ -58,7 +62,7 @@ class Viewer:
         return [Harm()] * count
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
-        """The sample in that row of the batch, and what the labels and both models say of it."""
+        """Shows one sample of the batch, with its label and both models' answers."""
         yield from self.inputs(own, row)
         expected, found = self.task.paired(reference.outputs, own.outputs, own.batch)
         pair = [it[self.task.paths[0]] for it in (expected, found)]
@@ -70,11 +74,11 @@ class Viewer:
             yield _of_values(self.model, other, one, other)
 
     def completed(self, panels: list[Panel], index: int, scorer: Scorer) -> list[Panel]:
-        """Once all batches are in, for what takes the other samples too."""
+        """Called after the last batch, to add panels that depend on the other samples."""
         return panels
 
     def inputs(self, answer: Answer, row: int) -> Iterator[Panel]:
-        """Nothing for a sound, which its file's name stands for."""
+        """Shows a sample's input. An audio clip gets no panel, and is known by its file name."""
         index, first = answer.indices[row], answer.batch.inputs[0][row]
         if texts := self.task.evidence.data.source.texts_of(index):
             yield Panel(title="text", lines=[line(text) for text in texts])
@@ -84,7 +88,7 @@ class Viewer:
             yield Panel(title="input", lines=[line(_numbers(first))])
 
     def picture(self, answer: Answer, row: int) -> Image.Image | None:
-        """The file's, or else that of the input."""
+        """A thumbnail of the sample's image file, or else of its input tensor."""
         if image := self.task.evidence.data.source.picture_of(answer.indices[row]):
             return pictures.thumbnail(image)
         return self.input_picture(answer, row)
@@ -105,10 +109,10 @@ class Viewer:
 
 
 def _of_one_sample(metric: Metric, sums: Tensor) -> float:
-    """A user's metric may be undefined on so little, as a precision is."""
+    """The metric on one sample, or NaN. A metric such as precision may be undefined there."""
     try:
         return float(metric.of_sums(sums))
-    except Exception:  # on all samples it runs unguarded, and a real fault shows there
+    except Exception:  # a real bug still raises when the metric runs on all samples
         return math.nan
 
 
@@ -131,7 +135,7 @@ def _number(value: float) -> str:
 
 
 def _of_values(title: str, values: Tensor, expected: Tensor, found: Tensor) -> Panel:
-    """As a picture on the reference's scale, or else where the two models differ most."""
+    """A panel with the values as a picture, or else those on which the models differ most."""
     if values.numel() <= 1 or values.numel() != expected.numel():
         return Panel(title=title, lines=[line(_numbers(values))])
     values = values.reshape(expected.shape)

@@ -68,7 +68,7 @@ class Boxes(Viewer):
             yield panel(title, found.boxes, found.classes, words, ~has_match)
 
     def _under(self, answer: Answer, row: int) -> tuple[Image.Image, float] | None:
-        """The picture that the boxes lie in, and its size over the one that they are given in."""
+        """The thumbnail to draw the boxes on, and the factor from box coordinates to its pixels."""
         source, index = self.task.evidence.data.source, answer.indices[row]
         try:
             placement = source.placement(index)

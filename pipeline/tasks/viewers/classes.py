@@ -23,7 +23,7 @@ class Side(NamedTuple):
 
     title: str
     classes: Tensor
-    other: Tensor  # those that it is held against
+    other: Tensor  # the classes to compare with
     answer: Answer | None
 
     @property
@@ -32,7 +32,7 @@ class Side(NamedTuple):
 
 
 class Classes(Viewer):
-    """Predictions that were right and are now wrong come first, and then any that changed."""
+    """Ranks samples by the right predictions that became wrong, and then by any that changed."""
 
     task: Classification
 
@@ -61,7 +61,11 @@ class Classes(Viewer):
     def _places(
         self, own: Answer, reference: Answer
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor] | None:
-        """Both models' classes, the labels, and which count. None unless they go by samples."""
+        """The model's classes, the reference's, the labels, and a mask of the predictions that
+        count.
+
+        None if the output's first axis does not count samples.
+        """
         count, task = len(own.batch), self.task
         if task.why_no_classes(own.output, own.batch) or own.predictions.shape[:1] != (count,):
             return None
@@ -103,7 +107,7 @@ class Classes(Viewer):
                 yield Panel(title=side.title, lines=lines)
 
     def _one(self, side: Side, own: Answer, row: int) -> list[list[Span]]:
-        """With its score, and those of the classes that come next."""
+        """The lines for a single prediction: its class and score, and the runners-up."""
         name, is_marked = self._name(side.classes, own), bool(side.differs) and bool(side.answer)
         scores = side.answer.output[row].flatten() if side.answer else None
         if scores is None or not scores.is_floating_point():
@@ -114,14 +118,17 @@ class Classes(Viewer):
         return [first, *(line(f"{self._name(it, own)} ({scores[it]:.4g})") for it in others)]
 
     def _some(self, side: Side, last: Side, counted: Tensor, own: Answer) -> list[list[Span]]:
-        """The first places at which the models differ."""
+        """The lines for several predictions: the first positions at which the models differ."""
         places = (last.differs & counted).nonzero()[:MOST_LINES].tolist()
         return [line(f"{it} {self._name(side.classes[*it], own)}") for it in places]
 
     def _tagged(
         self, side: Side, tokens: Sequence[str], counted: Tensor, usual: int, own: Answer
     ) -> list[Span]:
-        """The commonest tag is left unsaid. A token that does not count joins the one before."""
+        """The text with its tags, except the commonest.
+
+        An unscored token joins the token before.
+        """
         places = [it for it in counted.nonzero()[:, 0].tolist() if tokens[it] or side.differs[it]]
         spans = []
         for place, end in zip(places[:_MOST_TOKENS], [*places[1:], len(tokens)], strict=False):
@@ -132,7 +139,7 @@ class Classes(Viewer):
         return spans + line(" …") * (len(places) > _MOST_TOKENS)
 
     def _masks(self, sides: list[Side], own: Answer, row: int) -> Iterator[Panel]:
-        """Over the input as the model saw it. Of a volume, the slice that changed most."""
+        """The masks, drawn over the model's input. For a volume, the slice that changed most."""
         changed = (
             sides[-1].differs.flatten(0, -3)
             if sides[-1].classes.ndim > 2
@@ -172,7 +179,7 @@ class Tags(Classes):
     def _of_sides(
         self, sides: list[Side], counted: Tensor, own: Answer, row: int
     ) -> Iterator[Panel]:
-        """The tags that hold, and those that the other model has. Those that differ come first."""
+        """Lists the predicted tags, starting with those on which the two models differ."""
         yield from self.inputs(own, row)
         for side in sides:
             differs = side.differs & counted & (side.answer is not None)

@@ -30,7 +30,9 @@ class Neighbours(Viewer):
         if (found := scorer.neighbours(index)) is None:
             return [
                 *panels,
-                Panel(title="neighbours", lines=[line("they were not sought for this sample")]),
+                Panel(
+                    title="neighbours", lines=[line("neighbours were not searched for this sample")]
+                ),
             ]
         before, now = found
         return [

@@ -11,9 +11,9 @@ import torch
 from PIL import Image, ImageColor
 from torch import Tensor
 
-SIDE = 360  # of a thumbnail, the longer one
-HARM = "#ff00c8"  # few photos hold it
-LEAST_SIDE = 8  # of a tensor that is taken for an image
+SIDE = 360  # the longer side of a thumbnail, in pixels
+HARM = "#ff00c8"  # marks changed pixels, since few photos have this colour
+LEAST_SIDE = 8  # a tensor with a shorter side is not shown as an image
 _GOLDEN = 0.618034  # as a step in hue, it keeps neighbouring classes apart
 
 
@@ -26,9 +26,10 @@ def thumbnail(image: Image.Image) -> Image.Image:
 
 
 def of_tensor(pixels: Tensor, like: Tensor | None = None) -> Image.Image | None:
-    """None unless it has 1 or 3 channels, first or last. The range of `like` runs black to white.
+    """A tensor as a thumbnail, or None unless it has 1 or 3 channels on its first or last axis.
 
-    Each channel is stretched on its own, which about undoes a normalisation.
+    Each channel is stretched from black to white, by its range in `like` if that is given. This
+    roughly undoes a normalisation.
     """
     is_pixels = pixels.is_floating_point() or pixels.dtype == torch.uint8
     if not is_pixels or pixels.ndim != 3:
@@ -49,7 +50,7 @@ def of_tensor(pixels: Tensor, like: Tensor | None = None) -> Image.Image | None:
 def with_mask(
     picture: Image.Image | None, mask: Tensor, colours: Mapping[int, str], cover: float = 0.45
 ) -> Image.Image:
-    """Each class that has a colour is laid over the picture, which turns grey for it."""
+    """The picture in grey, with each class of the mask that has a colour laid over it."""
     picture = picture or thumbnail(Image.new("RGB", (mask.shape[1], len(mask)), "grey"))
     layer = torch.zeros(*mask.shape, 4, dtype=torch.uint8)
     for index, colour in colours.items():
@@ -59,7 +60,7 @@ def with_mask(
 
 
 def encoded(image: Image.Image | None) -> str | None:
-    """As a JPEG in base64, with none of the file's metadata."""
+    """The image as a JPEG in base64, without the source file's metadata."""
     if image is None:
         return None
     file = io.BytesIO()

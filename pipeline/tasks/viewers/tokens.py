@@ -21,7 +21,7 @@ class WorstTokens(Viewer):
             yield Harm((kl if kl == kl else float("inf"),), figures)
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
-        """At each of the worst positions: the text with its next token, and each model's."""
+        """A panel for each of the worst positions: the text, and the next token by each model."""
         is_real, ids = own.predictions.is_real[row], own.batch.token_ids[row].tolist()
         kl = divergences(own, reference)[row].where(is_real, -1)
         places = kl.topk(min(_SHOWN, int(is_real.sum()))).indices.tolist()

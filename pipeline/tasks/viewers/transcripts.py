@@ -14,7 +14,7 @@ _MOST_WORDS = 300
 
 
 class Transcripts(Viewer):
-    """Words that were right and are now wrong come first, and then any that changed."""
+    """Ranks clips by the word errors that the model adds, and then by the words that changed."""
 
     def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
         changed = word_errors(own.predictions, reference.predictions).tolist()
@@ -26,7 +26,7 @@ class Transcripts(Viewer):
             yield Harm((max([0, *rise.values()]), count), figures)
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
-        """In the form in which they are compared."""
+        """The transcripts, in the normalised form in which they are compared."""
         if (labels := self.task.targets(own.batch)) and labels[row]:
             yield Panel(
                 title=LABEL, lines=[_marked(*compared_words(labels[row], own.predictions[row]))]
@@ -37,7 +37,7 @@ class Transcripts(Viewer):
 
 
 def _marked(words: list[str], other: list[str]) -> list[Span]:
-    """The words that the other side lacks."""
+    """The words as a line of text, in which those that are missing from `other` are marked."""
     spans: list[Span] = []
     for kind, start, end, *_ in SequenceMatcher(None, words, other, False).get_opcodes():
         if own := words[start : min(end, _MOST_WORDS)]:
