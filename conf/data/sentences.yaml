@@ -2,7 +2,7 @@
 # them. Use with: model=distilbert data=sentences
 factory: pipeline.examples.sentences.reviews
 label: sentiment
-require_labels: false  # a model with no classes named negative and positive gets no labels
+require_labels: false  # run without labels if the model's classes are not negative and positive
 max_length: 32
 batch_size: 8
 limit: null

@@ -3,6 +3,6 @@
 name: ???
 factory:
   _target_: pipeline.models.hub.huggingface
-  task: null                # a class of transformers; null: the one that the model's config names
+  task: null                # the transformers class to load. null: the class in the model's config
   trust_remote_code: false  # true runs the Python files in the model's repository
-path: null                  # a checkpoint of your own for it
+path: null                  # your own checkpoint for this model

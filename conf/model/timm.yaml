@@ -4,4 +4,4 @@ name: ???
 factory:
   _target_: pipeline.models.hub.timm
   pretrained: true
-path: null  # a checkpoint of your own for it
+path: null  # your own checkpoint for this model

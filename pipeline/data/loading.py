@@ -6,6 +6,7 @@ import inspect
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,9 @@ def load_data(
 
 def load_factory(factory: plugins.Reference, *, split: str = "all", **options: Any) -> Data:
     """Call a data factory. One that takes a `split` argument has splits of its own."""
-    parameter = inspect.signature(plugins.function_of(factory)).parameters.get("split")
+    function, parameter = plugins.function_of(factory), None
+    with suppress(ValueError):  # a built-in function, such as torch.ones, has no signature
+        parameter = inspect.signature(function).parameters.get("split")
     fixed_by_user = isinstance(factory, Mapping) and "split" in factory
     if parameter is None or fixed_by_user:
         return load_data(plugins.build(factory), split=split, **options)

@@ -290,6 +290,6 @@ def _timm_config(name: str) -> dict[str, Any]:
 def _hub_config(name: str, options: Mapping[str, Any]) -> Any:
     try:
         return from_hub("AutoConfig", name, options)
-    # a folder may hold only a tokenizer, and loading that reports errors
+    # A folder may hold only a tokenizer, and loading that reports errors.
     except (OSError, ValueError):
         return None

@@ -25,7 +25,7 @@ class Reading(DataOptions):
     whole: bool = False  # no sample is held out, so a split only orders the samples
     unlabelled: bool = False  # folders are not taken for classes
     label: str | int | None = None
-    # set if `label` listed several. `label` is then the first
+    # Set if `label` listed several. `label` is then the first.
     label_columns: list[str | int] | None = None
     text: list[str | int] | None = None
     inputs: list[str | int] | None = None

@@ -111,7 +111,7 @@ class _Output:
             return torch.ones_like(reference)
         values, counts = _counted(reference, Padding(batch))
         weights = counts.double()
-        # otherwise the axis is the batch's
+        # Otherwise the axis is the batch's.
         if values.shape[self._axis : self._axis + 1] == self._gains.shape:
             weights = weights * along(self._gains, values, self._axis)
         gains = self._sample_gains(_sample_levels(values * weights, counts, batch))

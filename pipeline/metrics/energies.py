@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 CHUNK = 1 << 17  # elements
-# only this many values are added in float32, which keeps the relative error under 1e-6
+# Only this many values are added in float32, which keeps the relative error under 1e-6.
 ROW = 1 << 10
 _SAFE_ENERGIES = 1e-20, 1e30  # beyond these, a float32 square may underflow or overflow
 _ONES = np.ones((ROW, 1), np.float32)
@@ -45,7 +45,7 @@ def quick_sums(reference: Tensor, candidate: Tensor) -> Iterator[Sums | None]:
 
     A chunk gives None if float32 is not precise enough for it.
     """
-    # two models that compute the same thing can share a tensor
+    # Two models that compute the same thing can share a tensor.
     is_shared = reference.is_set_to(candidate)
     one, other = (side.numpy(force=True).reshape(-1, 1, ROW) for side in (reference, candidate))
     starts, (low, high) = range(0, len(one), CHUNK // ROW), _SAFE_ENERGIES

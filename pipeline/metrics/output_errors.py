@@ -23,7 +23,7 @@ _CONSTANT = 1e-10  # variance over energy
 # values.
 _CHANCE_DB, _CHANCE_WITH_FEW_DB, _FEW_VALUES = 10.0, 25.0, 30
 _RARE_PEAK, _RARE_COUNT = 0.1, 4.0
-# mean square over squared peak. It is higher for a small quantity than for a rare event
+# Mean square over squared peak. It is higher for a small quantity than for a rare event.
 _STEADY = 0.2
 QUIET = 1 / 16  # of the mean energy
 _SAME_KIND = 1 / 100  # of the mean variation
@@ -204,7 +204,7 @@ class OutputErrors:
     def _add_samples(self, reference: Tensor, candidate: Tensor, indices: Sequence[int]) -> None:
         energy = reference.flatten(1).square().sum(1)
         noise = ((reference - candidate).flatten(1).square_().sum(1) / energy).where(energy > 0, 0)
-        # probabilities that are all low mean that nothing was found
+        # Probabilities that are all low mean that nothing was found.
         if reference.min() >= 0 and reference.max() <= 1:
             noise = noise.where(reference.flatten(1).amax(1) >= _RARE_PEAK, 0)
         self._ruined_samples += int((noise > _RUINED_NOISE).sum())

@@ -57,6 +57,6 @@ def _mask_of(batch: Batch) -> Tensor | None:
     if mask is None or mask.ndim != 2:
         return None
     is_real = mask == 1
-    # otherwise it is an additive mask
+    # Otherwise it is an additive mask.
     is_usual = torch.equal(is_real, mask != 0) and is_real.any(1).all()
     return is_real if is_usual and not is_real.all() else None

@@ -29,8 +29,8 @@ _TAIL = 0.01  # the share of the tokens that lie above kl_p99
 _ALLOWED, _DOUBTED, _RUINOUS = ALLOWED_KL, 0.1, 0.2
 _LEAST_TOKENS, _LEAST_WINDOWS = 1000, 4
 _MORE_TEXT = (
-    "Score it on more held-out text, with a longer file or a higher data.limit. 16 windows of "
-    "512 tokens (35 KB) usually settle it."
+    "Score it on more held-out text, with a longer file or a higher `data.limit`. 16 windows "
+    "of 512 tokens (35 KB) usually settle it."
 )
 _DRIFT = 0.1  # the relative difference in KL between two equally good quantizations
 
@@ -279,7 +279,7 @@ def _following(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 def _of_divergence(score: Score, low: float | None, high: float | None) -> Score:
     """Sets a KL's intervals. A KL is never negative, and the reference's is 0."""
     low = low and max(low, 0.0)
-    # the constant allows for float32's rounding error
+    # The constant allows for float32's rounding error.
     tolerance = _DRIFT * (score.value or 0) + 1e-6
     return replace(score, low=low, high=high, drop_low=low, drop_high=high, tolerance=tolerance)
 

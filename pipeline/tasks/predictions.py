@@ -36,7 +36,7 @@ class Predictions(Scorer):
         super().__init__(task)
         self.unfit: str | None = None  # why the output holds no classes
         self._accuracy, self._of_reference, self._agreement = (self.matches() for _ in range(3))
-        # predictions that only the reference, or only this model, got right
+        # Predictions that only the reference, or only this model, got right.
         self._lost = self._gained = 0
         self._skipped = 0
         self._classes: int | None = None
@@ -50,7 +50,7 @@ class Predictions(Scorer):
         self.samples += len(own.batch)
         self._classes = self.task.class_count(own.output, own.batch)
         predicted, expected = (self._coded(it.predictions) for it in (own, reference))
-        # two NaNs do not agree
+        # Two NaNs do not agree.
         expected = expected.masked_fill(expected == NAN_CLASS, NAN_CLASS - 1)
         counted = self.task.counted_places(reference)
         each = predicted.numel() // len(groups)
@@ -190,7 +190,7 @@ class Predictions(Scorer):
         if self._has_stray_label:
             return (
                 f"a label is {max(self._labels)}, but there are {self._classes} classes. Map the "
-                "labels with data.classes, or skip one with data.ignore_label"
+                "labels with `data.classes`, or skip one with `data.ignore_label`"
             )
         return None
 
@@ -267,7 +267,7 @@ class Predictions(Scorer):
                 severity="warning",
                 message=f"{reference} itself has an accuracy of {self._accuracy.share:.1%}, which "
                 "is no better than a guess, so a drop in accuracy means nothing",
-                advice="Check the model's checkpoint, and that data.classes and data.preprocess "
+                advice="Check the model's checkpoint, and that `data.classes` and `data.preprocess` "
                 "match its training. If it has several outputs, choose the one to score with "
                 "`output`.",
             )

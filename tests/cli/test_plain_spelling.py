@@ -145,7 +145,7 @@ def test_a_loader_of_inputs_and_labels_runs_without_counting_the_labels():
     (scores,) = pipeline.evaluate([build()], data).tables["scores"]
 
     assert (scores["samples"], scores["accuracy"]) == (5, None)
-    assert "set label=1" in data.notes[0]
+    assert "set data.label=1" in data.notes[0]
     assert len(to_graph(pipeline.load_model(build()), data).inputs) == 1
 
 

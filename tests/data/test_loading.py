@@ -92,6 +92,10 @@ def test_a_factory_with_splits_of_its_own_is_asked_for_them():
     assert values(load_factory(factory)) == [2, 2]
 
 
+def test_a_built_in_function_with_no_signature_can_be_a_factory():
+    assert values(load_factory({"_target_": "torch.ones", "size": [2, 3]})) == [1] * 6
+
+
 @pytest.mark.parametrize(
     ("arrays", "options", "cause"),
     [

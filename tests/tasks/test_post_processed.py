@@ -102,7 +102,7 @@ def test_a_run_scores_as_pycocotools_does_and_its_file_compares_with_the_module(
 
     alone = pipeline.evaluate([file, file], prepared)
     assert alone.summary["task"] == "none"
-    with pytest.raises(pipeline.InputError, match="list the module first"):
+    with pytest.raises(pipeline.InputError, match="listed first"):
         pipeline.evaluate([file, module], prepared)
 
 

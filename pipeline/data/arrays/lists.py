@@ -37,7 +37,7 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
     if items == "inputs":
         batches = [to_parts(content, reading, where)]
     else:
-        # labels are interpreted together, so all are read
+        # Labels are interpreted together, so all are read.
         is_cut = items == "samples" and reading.label is None
         entries = content[: reading.enough] if is_cut else content
         batches = [

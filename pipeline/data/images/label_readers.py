@@ -69,7 +69,7 @@ def label_reader(root: Path, images: Sequence[Path], reading: Reading) -> LabelR
     for kind in map(plugins.locate, READERS.values()):
         if kind.reads(path):
             reader: LabelReader = kind(path, root, images, reading)
-            # fail now, since scoring boxes would fail only after calibration
+            # Fail now, since scoring boxes would fail only after calibration.
             if reader.is_annotation:
                 plugins.require_module("pycocotools.coco")
             return reader

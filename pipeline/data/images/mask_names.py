@@ -67,7 +67,7 @@ def masks_among(files: Sequence[Path], root: Path) -> list[Path]:
     matched = sum(_OF_MASK.sub("", it.stem.casefold()) in stems for it in masks)
     if 2 * matched <= len(named):
         return []
-    # photos have many colours, and `mask` may be the name of a class
+    # Photos have many colours, and `mask` may be the name of a class.
     with opened(masks[0]) as first:
         return masks if first.convert("RGB").getcolors(_MOST_COLOURS) else []
 

@@ -64,7 +64,7 @@ def read_lines(path: Path, reading: Reading, most_bytes: int = -1) -> list[str]:
             raise InputError(f"{path}, line {number + 1} is over {LONGEST_LINE:,} characters")
         if "\0" in line:
             raise InputError(f"{path}, line {number + 1} holds a NUL character. {_REMEDY}")
-        # joined files have a byte order mark at each joint
+        # Joined files have a byte order mark at each joint.
         lines[number] = line.lstrip("\ufeff") + "\n"
     return lines
 

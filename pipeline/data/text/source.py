@@ -38,7 +38,7 @@ class TextSource(Source):
         if reading.pairs and len(texts) == 1:
             raise InputError("`pairs` needs two columns. Name them: data.text=[FIRST,SECOND]")
         if len(texts) == 2 and reading.preprocess and reading.facts.model is None:
-            # `preprocess` may name only the base model of a cross-encoder
+            # `preprocess` may name only the base model of a cross-encoder.
             embeds = reading.pairs == "apart"
         config = (embeds and reading.facts.embedding_config) or EmbeddingConfig()
         prompt = config.prompt if reading.prompt is None else reading.prompt

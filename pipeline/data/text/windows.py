@@ -18,7 +18,7 @@ from pipeline.data.text.source import chosen_inputs, text_cell, usual_text
 
 RUNNING_TEXT = (".txt", ".md", ".raw")
 _USUAL_LENGTH, _SHORTEST = 512, 32  # tokens
-# windows are shortened until there are this many, so that each split has a few
+# Windows are shortened until there are this many, so that each split has a few.
 _WANTED_WINDOWS = 16
 _MOST_BYTES = 2**21  # of text: about a thousand windows, which take a second or two to tokenize
 _BYTES_OF_A_TOKEN = 8  # few texts have more
@@ -94,7 +94,7 @@ class WindowSource(Source):
         own, most = self._tokenizing, self._room * _FILE_BYTES
         is_plain = reading.text is None and reading.header is None
         if isinstance(content, Path) and content.suffix.lower() in RUNNING_TEXT and is_plain:
-            # `read_lines` adds a final line break
+            # `read_lines` adds a final line break.
             text = "".join(read_lines(content, reading, most))[:-1]
             return own.start + self._joined([text], [])
         table = content if isinstance(content, Table) else read_table(content, reading, most)

@@ -48,7 +48,7 @@ class WordSource(TextSource):
         super().__init__(
             Table(table.name, rows, table.notes), reading.model_copy(update=unlabelled)
         )
-        # read the tags past the limit too, since they affect how all tags are numbered
+        # Read the tags past the limit too, since they affect how all tags are numbered.
         deque(rows, 0)
         self.notes = [*self.notes, *self._tags.settle()]
         self.label_coding = self._tags

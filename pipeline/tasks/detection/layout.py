@@ -30,7 +30,7 @@ class Layout(ABC):
     threshold = 0.25  # the score from which such a model's boxes are usually shown
     class_count: int | None = None  # one more than the highest class that it can give
     is_weighed = True  # if false, `ranked` leaves the outputs as they are
-    # whether a row means the same in every model, as with anchors
+    # Whether a row means the same in every model, as with anchors.
     is_ordered: ClassVar[bool] = True
 
     @classmethod

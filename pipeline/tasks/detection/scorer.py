@@ -73,7 +73,7 @@ class BoxScorer(Scorer):
                 self._unfit = (
                     f"the reference finds {pairs.total()} of the labelled boxes, but only {same} "
                     f"with their class: it gives class {found} where the labels mean {wanted}. "
-                    "List the labels' classes in the order of its outputs, in data.classes"
+                    "List the labels' classes in the order of its outputs, in `data.classes`"
                 )
                 return replace(score, reason=self._unfit)
         numbers = [list(groups).index(it) for it in own_groups]
@@ -84,8 +84,8 @@ class BoxScorer(Scorer):
             return score
         self._unfit = (
             f"the reference itself has a map of {of_reference.value:.1%}, so a drop means nothing. "
-            "Check its checkpoint, data.preprocess, the task's box_format, and that the labels are "
-            "those of these images"
+            "Check its checkpoint, `data.preprocess`, the task's `box_format`, and that the labels "
+            "are those of these images"
         )
         return score.without_drop(self._unfit)
 
@@ -130,6 +130,6 @@ class BoxScorer(Scorer):
                 severity="warning",
                 message=f"{self._nothing_found} in {self.samples} images, so the models' "
                 "detections cannot be compared",
-                advice="Check data.preprocess, score on images that show the model's classes, or "
+                advice="Check `data.preprocess`, score on images that show the model's classes, or "
                 "lower the task's `threshold`.",
             )

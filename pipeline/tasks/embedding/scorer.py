@@ -38,7 +38,7 @@ class EmbeddingScorer(Scorer):
         self._searched = set(np.random.default_rng(0).permutation(rows)[: POOL // self._per_row])
         self._cosines = torch.zeros(GROUPS, 2, 2, dtype=torch.float64)  # sums and counts
         self._closeness = Closeness()
-        # the vectors of pairs whose second text is in a later batch
+        # The vectors of pairs whose second text is in a later batch.
         self._halves: dict[int, Tensor] = {}
         self._pairs: list[tuple[float, ...]] = []  # both similarities, the score and the group
         self._skipped = 0
@@ -204,8 +204,8 @@ class EmbeddingScorer(Scorer):
                 severity="warning",
                 message=f"{reference} itself has a spearman of {score.reference_value:.1%}, which "
                 "is no better than a guess, so a drop in it means nothing",
-                advice="A higher score must mean more similar texts. Check data.label, or list "
-                "the labels from the least similar to the most in data.classes.",
+                advice="A higher score must mean more similar texts. Check `data.label`, or list "
+                "the labels from the least similar to the most in `data.classes`.",
             )
 
 

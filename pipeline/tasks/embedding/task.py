@@ -101,8 +101,8 @@ class Embedding(Task):
             )
         if output.shape[1:].numel() < 2:
             raise InputError(
-                f"{name} holds one value for each sample, which is not an embedding. Choose another "
-                "output with `output`"
+                f"{name} holds one value for each sample, which is not an embedding. Choose "
+                "another output with `output`"
             )
         config, source = _config(evidence), evidence.data.source
         if output.ndim == 3:

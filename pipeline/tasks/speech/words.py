@@ -98,7 +98,7 @@ class WordErrors(Scorer):
                 severity="warning",
                 message=f"{reference} itself has a word error rate of {wer.reference_value:.1%}, "
                 "so a rise in it means nothing",
-                advice="Check that data.label names the transcripts of these clips, in a language "
+                advice="Check that `data.label` names the transcripts of these clips, in a language "
                 "that the model knows.",
             )
         if self._endless:

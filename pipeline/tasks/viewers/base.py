@@ -27,7 +27,7 @@ class Harm(NamedTuple):
     """How much worse a model does on one sample than the reference."""
 
     order: tuple[float, ...] = ()  # the sort key. Greater is worse, and the SQNR breaks ties
-    # these go in the table, so they must not reveal the sample's content
+    # These go in the table, so they must not reveal the sample's content.
     figures: Row | None = None
 
 
