@@ -95,7 +95,7 @@ def load_data(
 
 
 def load_factory(factory: plugins.Reference, *, split: str = "all", **options: Any) -> Data:
-    """Call a data factory. One that takes a `split` argument has splits of its own."""
+    """Call a data factory. If it takes a `split` argument, it makes the splits itself."""
     function, parameter = plugins.function_of(factory), None
     with suppress(ValueError):  # a built-in function, such as torch.ones, has no signature
         parameter = inspect.signature(function).parameters.get("split")
@@ -124,7 +124,7 @@ def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, An
     except InputError as error:
         own = {key: it for key, it in own.items() if key not in _LABEL_OPTIONS}
         data = load_data(path, **own, unlabelled=True)
-        data.source.notes = [*data.notes, f"read without labels: {error}"]
+        data.source.notes = [*data.notes, f"read without labels (calibration needs none): {error}"]
     if isinstance(data.source, ImageSource) and beside and with_home(beside).is_dir():
         data.source.beside = find_files(with_home(beside))[0]
     return data

@@ -232,7 +232,7 @@ class ExtraSums:
 
 
 def is_mask(values: Tensor) -> Tensor:
-    """Where a tensor holds one of the values that stand for minus infinity."""
+    """True where a tensor holds an attention mask's stand-in for minus infinity."""
     values = values if values.dtype == torch.float64 else values.float()
     found = values <= -MASK
     for level in _MASK_LEVELS:

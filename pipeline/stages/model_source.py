@@ -115,8 +115,8 @@ class LoadModel(Source):
     - **A fixed batch size** in one model applies to every model of the analysis. A short last batch
       is filled with copies, which are not counted.
     - **A cut detector** is saved without its post-processing. The file takes preprocessed `images`,
-      and its output names start with `output.`. In Faster R-CNN, all of `roi_heads` stays float. To
-      compare such a file, list its torch module first.
+      and gives raw outputs such as `head.cls_logits`. In Faster R-CNN, all of `roi_heads` stays
+      float. To compare such a file, list its torch module first.
     """
 
     source_group: ClassVar = "model"

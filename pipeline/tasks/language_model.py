@@ -169,12 +169,12 @@ class TokenScorer(Scorer):
     def unsettled(self) -> list[Objection]:
         tokens, kl = self.columns()["tokens"], self._found["kl"]
         if tokens < _LEAST_TOKENS or self.samples < _LEAST_WINDOWS:
-            why = f"at least {_LEAST_TOKENS:,} are needed, in {_LEAST_WINDOWS} windows or more"
+            why = f"it is short of {_LEAST_TOKENS:,} tokens in {_LEAST_WINDOWS} windows"
         elif (kl.high or 0) > _DOUBTED >= (kl.value or 0):
             why = f"a KL of {_DOUBTED:g} is not ruled out"
         else:
             return []
-        reason = f"{tokens:,} tokens cannot settle it: {why}"
+        reason = f"it was scored on only {tokens:,} tokens, so {why}"
         return [Objection(decision="check", reason=reason, advice=_MORE_TEXT)]
 
     def findings(self, model: str, reference: str) -> Iterator[Finding]:

@@ -267,9 +267,9 @@ class Predictions(Scorer):
                 severity="warning",
                 message=f"{reference} itself has an accuracy of {self._accuracy.share:.1%}, which "
                 "is no better than a guess, so a drop in accuracy means nothing",
-                advice="Check the model's checkpoint, and that `data.classes` and `data.preprocess` "
-                "match its training. If it has several outputs, choose the one to score with "
-                "`output`.",
+                advice="Check the model's checkpoint, and that `data.classes` and "
+                "`data.preprocess` match its training. If it has several outputs, choose the one "
+                "to score with `output`.",
             )
 
 

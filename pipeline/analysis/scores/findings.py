@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pipeline.analysis.scores.objections import (
-    is_vouched_for,
+    is_judged_by_task,
     output_name,
     ruined_channels,
     worsened,
@@ -45,7 +45,7 @@ def quality_findings(scores: Scores, reference: str) -> Iterator[Finding]:
                 advice="Run `featuremap_similarity`, which names the first layer that gives NaN "
                 "or infinity.",
             )
-        elif not is_vouched_for(scores, path):
+        elif not is_judged_by_task(scores, path):
             yield from _of_error(name, reference, path, output)
 
 

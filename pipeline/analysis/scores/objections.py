@@ -60,10 +60,8 @@ def _doubts(scores: Scores) -> Iterator[Objection]:
     if (own := scores.scorer.unsettled()) is not None:
         yield from own
         return
-    for why in _unsettled(scores):
-        reason = (
-            f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more samples"
-        )
+    if why := ", and ".join(_unsettled(scores)):
+        reason = f"it was scored on only {counted(scores.samples, 'sample')}, so {why}"
         lacks_labels = not scores.task_score and any(it.uses_labels for it in scores.of_task)
         would_help = lacks_labels and not scores.scoring.task.has_own_rules
         yield _check(reason, WITH_LABELS if would_help else MORE_SAMPLES)
@@ -77,7 +75,7 @@ def _ruins(scores: Scores) -> Iterator[str]:
     if score and _as_share(score, score.drop_low) > _RUINOUS_DROP:
         yield _worsens(score, _RUINOUS_DROP)
     for path, output in scores.judged.items():
-        if is_vouched_for(scores, path):
+        if is_judged_by_task(scores, path):
             continue
         if output.sqnr_db is not None and output.sqnr_db < RUINED_DB:
             yield f"{output_name(path)} is ruined, at {output.sqnr_db:z.1f} dB"
@@ -105,7 +103,9 @@ def _losses(scores: Scores) -> Iterator[str]:
     for path, output in scores.judged.items():
         if output.nan_values and output.state != "nonfinite":
             yield f"{output_name(path)} holds NaN in both this model and the reference"
-        if not (is_vouched_for(scores, path) or (agreement and path in scores.scoring.task.paths)):
+        if not (
+            is_judged_by_task(scores, path) or (agreement and path in scores.scoring.task.paths)
+        ):
             yield from (
                 f"{gap}, and no task score shows whether that matters"
                 for gap in _gaps(path, output)
@@ -139,7 +139,7 @@ def _unsettled(scores: Scores) -> Iterator[str]:
     sqnr_db = scores.error.sqnr_db
     is_rough = scores.scoring.task.has_own_rules and sqnr_db is not None and sqnr_db < _CLOSE_DB
     if scores.samples < (least := _SAMPLES_TO_VOUCH if is_rough else _LEAST_SAMPLES):
-        yield f"at least {least} are needed"
+        yield f"it is short of the {least} that `ship` needs"
 
 
 def _of_user_metrics(scores: Scores) -> Iterator[str]:
@@ -189,7 +189,7 @@ def worsened(scores: Scores) -> Iterator[Score]:
             yield it
 
 
-def is_vouched_for(scores: Scores, path: str) -> bool:
+def is_judged_by_task(scores: Scores, path: str) -> bool:
     """Whether the task judges this output, so that the general rules on SQNR do not apply."""
     task = scores.scoring.task
     return path in task.paths and (task.has_own_rules or scores.task_score is not None)

@@ -60,7 +60,7 @@ def class_names(
 def names_by_index(
     classes: Classes, facts: ModelFacts, folders: Mapping[str, int], count: int
 ) -> dict[int, str]:
-    """What to call the `count` classes: as the user or the model does, or else as the folders."""
+    """The names of the `count` classes, from the user, the model or else the folders."""
     known = class_names(classes, facts, folders or [""], count)
     listed = () if known.are_placeholders else known.listed
     named = {index: name for name in listed if (index := known.find(name)) is not None}

@@ -102,7 +102,7 @@ def _records(
 def _unpaired(path: Path, line: int, cause: object) -> _QuotesError:
     return _QuotesError(
         f"{path}, line {line}: the quotes do not pair up ({cause}). Put a cell that holds a quote "
-        'in quotes, and write its own as "".'
+        'in quotes, and write each quote inside it as "".'
     )
 
 

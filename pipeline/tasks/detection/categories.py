@@ -115,7 +115,7 @@ def _by_name(
         return named, note
     example = f"{len(strays)} of them, such as '{names[strays[0]]}',"
     if {*named.values()} >= {*known.positions.values()} - {None}:
-        return named, (f"{note}. The model lacks {example} whose boxes are left out")
+        return named, f"{note}. The model lacks {example} whose boxes are left out"
     # One list has 'motorbike' and 'sofa' where another has 'motorcycle' and 'couch'.
     is_most = 2 * len(named) > len(names)
     fitting = [it for it in rules.values() if is_most and it.items() >= named.items()]

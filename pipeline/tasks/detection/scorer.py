@@ -1,4 +1,4 @@
-"""One detector's boxes, against the labels and against the reference's."""
+"""Scores a detector's boxes against the labels and the reference's boxes."""
 
 from __future__ import annotations
 

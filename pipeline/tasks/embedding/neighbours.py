@@ -18,7 +18,7 @@ def similarities(one: Tensor, other: Tensor, kind: str) -> Tensor:
 
 
 def nearest(vectors: Tensor, kind: str) -> Tensor:
-    """For each row, the other rows that are most like it, from the nearest on."""
+    """For each row, the numbers of the most similar other rows, the nearest first."""
     count, found = min(NEIGHBOURS, len(vectors) - 1), []
     for start in range(0, len(vectors), _ROWS_AT_ONCE):
         part = similarities(vectors[start : start + _ROWS_AT_ONCE], vectors, kind)

@@ -1,4 +1,4 @@
-"""One model's vectors, against the scores of pairs and against the reference's vectors."""
+"""Scores a model's vectors against the labelled pairs and the reference's vectors."""
 
 from __future__ import annotations
 

@@ -98,8 +98,8 @@ class WordErrors(Scorer):
                 severity="warning",
                 message=f"{reference} itself has a word error rate of {wer.reference_value:.1%}, "
                 "so a rise in it means nothing",
-                advice="Check that `data.label` names the transcripts of these clips, in a language "
-                "that the model knows.",
+                advice="Check that `data.label` names the transcripts of these clips, in a "
+                "language that the model knows.",
             )
         if self._endless:
             yield Finding(
