@@ -128,7 +128,7 @@ class SimulationCheck:
                 self._compare_layers(simulation, graph, batches, data)
             else:
                 row.reason = (
-                    "the layers were not checked one by one. Set by_layer=true to check them"
+                    "the layers were not checked one by one. Set `by_layer=true` to check them"
                 )
         except InputError as error:
             row.reason = str(error)
@@ -251,8 +251,8 @@ class SimulationCheck:
         if model.backend.computes_in_half:
             return f"{model.runtime} is set to compute floats in 16 bits. Try 32 bits."
         override = (
-            f", or keep the layer in float with a recipe override that has match: '{glob}' and "
-            f"activations: {{bits: float}}"
+            f", or keep the layer in float with a recipe override that has `match: '{glob}'` and "
+            f"`activations: {{bits: float}}`"
         )
         is_quantized = model.provenance.precision != "float"
         return f"Try another version of {model.runtime}{override * is_quantized}."

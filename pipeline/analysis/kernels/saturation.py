@@ -16,8 +16,9 @@ _HARMLESS_DB = 35.0  # inputs without outliers keep over 40 dB
 _HARMLESS_AT_4_BITS_DB = 25.0  # 4-bit weights alone leave about 20 dB
 _CAUSE = "x86 processors without VNNI add pairs of uint8 × int8 products in 16 bits"
 REMEDY = (
-    "Use a narrower weight range, which costs no speed: weights.range=auto (as in recipe=default), "
-    "reduce_range=True in onnxruntime's quantizers, or overflow_fix=OverflowFix.ENABLE in NNCF."
+    "Use a narrower weight range, which costs no speed: `weights.range=auto` (as in "
+    "`recipe=default`), `reduce_range=True` in onnxruntime's quantizers, or "
+    "`overflow_fix=OverflowFix.ENABLE` in NNCF."
 )
 
 
@@ -83,7 +84,7 @@ def input_rounding_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
             f"int8, although the file quantizes only the weights ({names}). This alone lowers the "
             f"SQNR of {worst.covers[0]} to {worst.sqnr_db:.1f} dB",
             advice="An outlier in the input makes this quantization coarse. To multiply in float, "
-            "which is slower, set the session option session.qdq_matmulnbits_accuracy_level=1 for "
-            "a QDQ file, or accuracy_level=1 on the file's MatMulNBits nodes. With 8-bit weights "
-            "that is far slower than float, so leave such a layer in float instead.",
+            "which is slower, set the session option `session.qdq_matmulnbits_accuracy_level=1` "
+            "for a QDQ file, or `accuracy_level=1` on the file's MatMulNBits nodes. With 8-bit "
+            "weights that is far slower than float, so leave such a layer in float instead.",
         )

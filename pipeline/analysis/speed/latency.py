@@ -37,7 +37,7 @@ _FIRST_COLUMNS = (
 _NOT_TIMED = ["model", "reason", "runtime", "threads", "batch_size", "failed"]
 _GENERAL_ADVICE = (
     "Float fallbacks, 16-bit activations, very small layers and dynamically quantized convs can "
-    "all cost more in conversions than integer kernels save. Run +experiment=profile to see the "
+    "all cost more in conversions than integer kernels save. Run `+experiment=profile` to see the "
     "time of each layer."
 )
 

@@ -29,7 +29,7 @@ _FIGURES = (
 _GROWTH = ["model", "layer", "lengths", "time_exponent", "memory_exponent"]
 _OTHER_LENGTHS = (
     "An exported model takes other lengths only if the lengths varied in the data that it was "
-    "exported with. For text, set data.max_length=null."
+    "exported with. For text, set `data.max_length=null`."
 )
 
 
@@ -145,5 +145,5 @@ def _steep(before: Row, last: Row) -> Iterator[Finding]:
             f"the lengths {before['sequence_length']} and {last['sequence_length']}, so long "
             "inputs need much more memory",
             advice="This is typical of attention that builds its whole matrix of scores. A fused "
-            "kernel, such as torch's scaled_dot_product_attention, avoids it.",
+            "kernel, such as torch's `scaled_dot_product_attention`, avoids it.",
         )

@@ -26,19 +26,20 @@ _BURDENS = {
     "dynamic_conv": (
         "dynamically quantized convs, which use the slow ConvInteger kernel and convert their "
         "input and output on every run",
-        "Quantize convs statically, so that they run as QLinearConv: use +experiment=quantize, or "
-        "quantize_static with uint8 activations. Keep dynamic quantization for linears and LSTMs, "
-        "with op_types_to_quantize=['MatMul'].",
+        "Quantize convs statically, so that they run as QLinearConv: use `+experiment=quantize`, "
+        "or `quantize_static` with uint8 activations. Keep dynamic quantization for linears and "
+        "LSTMs, with `op_types_to_quantize=['MatMul']`.",
     ),
     "conversion": (
         "conversions between float and integers",
         "Quantize longer runs of layers, so that tensors stay in integers between them, and leave "
-        "very small layers in float. +experiment=tune measures which layers are worth quantizing.",
+        "very small layers in float. `+experiment=tune` measures which layers are worth "
+        "quantizing.",
     ),
     "float": (
         "layers that compute in float",
-        "The `kernels` analysis says why each layer is float, and +experiment=tune measures where "
-        "integers are faster on this processor. Replace layers that have no integer kernel.",
+        "The `kernels` analysis says why each layer is float, and `+experiment=tune` measures "
+        "where integers are faster on this processor. Replace layers that have no integer kernel.",
     ),
     "integer": (
         "the integer kernels themselves",
@@ -47,7 +48,8 @@ _BURDENS = {
     ),
 }
 _WEIGHTS_ONLY = (
-    " recipe=weights_only gives an equally small file that computes in float, with no conversions."
+    " `recipe=weights_only` gives an equally small file that computes in float, with no "
+    "conversions."
 )
 _OF_DECODING = (
     "Small weights speed up decoding only when memory is the bottleneck, which needs a model too "

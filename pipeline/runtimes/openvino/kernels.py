@@ -23,8 +23,8 @@ from pipeline.runtimes.readings import Cause, Kernels
 CAUSES = {
     "dynamic": Cause(
         "OpenVINO has no integer kernel for dynamically quantized inputs",
-        "Quantize statically with recipe=default, or quantize only the weights with "
-        "recipe=weights_only.",
+        "Quantize statically with `recipe=default`, or quantize only the weights with "
+        "`recipe=weights_only`.",
     ),
     "activation_type": Cause(
         "the integer kernel needs 8-bit integers, and the input has another type",
@@ -44,8 +44,8 @@ CAUSES = {
     ),
     "open_shape": Cause(
         "OpenVINO runs a transposed conv in integers only if every shape is fixed",
-        "Fix the shapes before you compile the model, as runtime.static_shapes=true does, "
-        "or give these layers a recipe override with activations: {arithmetic: float}.",
+        "Fix the shapes before you compile the model, as `runtime.static_shapes=true` does, or "
+        "give these layers a recipe override with `activations: {arithmetic: float}`.",
     ),
     **file_nodes.SHARED_CAUSES,
 }

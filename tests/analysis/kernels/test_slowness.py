@@ -34,7 +34,7 @@ def test_the_shares_and_the_cause_of_worked_times():
 
     assert (found.conversion_share, found.float_share, found.integer_share) == (0.15, 0.35, 0.45)
     assert (found.cause, found.advice) == ("activation_type", CAUSES["activation_type"].remedy)
-    assert "35%" in found.sentence and "(most in c, b)" in found.sentence
+    assert "35%" in found.sentence and "(mostly in c, b)" in found.sentence
 
 
 def test_small_burdens_are_not_blamed():

@@ -161,8 +161,8 @@ def with_outside_weights(plan):
     [
         (lambda it: b"", "not an ExecuTorch program"),
         (lambda it: b"version https://git-lfs.github.com/spec/v1", "not an ExecuTorch program"),
-        (lambda it: it[:200], "cut short"),
-        (lambda it: it[:-200], "cut short"),
+        (lambda it: it[:200], "truncated"),
+        (lambda it: it[:-200], "truncated"),
         (with_a_damaged_delegate, "damaged"),
         (lambda it: rewritten(it, lambda plan: setattr(plan, "name", "encode")), "only encode"),
         (lambda it: it.replace(b"XnnpackBackend", b"UnknownBackend"), "UnknownBackend"),

@@ -241,7 +241,7 @@ def test_a_range_that_is_too_narrow_is_found(ops, tmp_path):
     ("suffix", "change", "cause"),
     [
         (".bin", None, "missing"),
-        (".bin", lambda it: it[:-1], "cut off"),
+        (".bin", lambda it: it[:-1], "truncated"),
         (".xml", lambda it: it[:500], "as XML"),
         (".xml", lambda it: b"<annotation><object/></annotation>", "not an OpenVINO model"),
         (".xml", lambda it: it.replace(b'type="Swish"', b'type="Custom"'), "Custom"),

@@ -25,17 +25,19 @@ _UNPACKS = "so every run unpacks all the weights, which is several times slower 
 CAUSES = {
     "provider": Cause(
         "the CUDA provider has no integer kernels for QDQ layers",
-        "Run the model with provider=TensorRT or on the CPU, or ship a float16 model to this GPU.",
+        "Run the model with `provider=TensorRT` or on the CPU, or ship a float16 model to this "
+        "GPU.",
     ),
     "not_optimized": Cause(
         "the session options turn off the fusion of quantizers into integer kernels",
-        "Leave graph_optimization_level at extended or all, and session.disable_quant_qdq unset.",
+        "Leave `graph_optimization_level` at extended or all, and `session.disable_quant_qdq` "
+        "unset.",
     ),
     "no_kernel": Cause(
         "onnxruntime has no integer kernel for this operator",
         "Let these layers compute in float, so that nothing is dequantized on every run. Use a "
-        "recipe override with activations: {arithmetic: float}, or nodes_to_exclude in "
-        "quantize_static.",
+        "recipe override with `activations: {arithmetic: float}`, or `nodes_to_exclude` in "
+        "`quantize_static`.",
     ),
     "float_input": Cause(
         "the weights are quantized but the input is not, so every run dequantizes the weights",
@@ -54,7 +56,8 @@ CAUSES = {
         "a ReLU or Clip follows the layer, and it cannot be fused because the output's quantizer "
         "covers a wider range",
         "Use asymmetric activations, whose range starts at zero and so replaces the ReLU: "
-        "recipe.activations.symmetric=false, or ActivationSymmetric=False in quantize_static.",
+        "`recipe.activations.symmetric=false`, or `ActivationSymmetric=False` in "
+        "`quantize_static`.",
     ),
     "activation_type": Cause(
         "the integer kernel needs 8-bit integers, and the input or output has another type",
@@ -64,8 +67,8 @@ CAUSES = {
     "signed_activations": Cause(
         "the integer kernel needs uint8, and the input or output is int8 (on x86, onnxruntime "
         "converts a tensor by itself only if it has a single reader)",
-        "Use uint8 activations: recipe.activations.symmetric=false, or activation_type=QUInt8 in "
-        "quantize_static. Ignore this if the model is meant for other hardware.",
+        "Use uint8 activations: `recipe.activations.symmetric=false`, or `activation_type=QUInt8` "
+        "in `quantize_static`. Ignore this if the model is meant for other hardware.",
     ),
     "activation_axis": Cause(
         "the integer kernel needs one scale, and the input or output has a scale for each channel",
@@ -90,25 +93,25 @@ CAUSES = {
     ),
     "float_math": Cause(
         "MatMulNBits unpacks the weights and multiplies in float",
-        "To multiply in int8, at some cost in accuracy, quantize with accuracy_level=4.",
+        "To multiply in int8, at some cost in accuracy, quantize with `accuracy_level=4`.",
         is_by_design=True,
     ),
     "accuracy_level": Cause(
         f"MatMulNBits has a fast kernel for 8 or 2 bits only at accuracy_level 4, {_UNPACKS}",
-        "Set accuracy_level=4 on these nodes, or quantize with it. For a QDQ file, leave the "
-        "session option session.qdq_matmulnbits_accuracy_level unset.",
+        "Set `accuracy_level=4` on these nodes, or quantize with it. For a QDQ file, leave the "
+        "session option `session.qdq_matmulnbits_accuracy_level` unset.",
     ),
     "group_index": Cause(
         f"MatMulNBits has no kernel for weights with a g_idx, {_UNPACKS}",
-        "Run GPTQ with static groups or without activation order. recipe=int4 needs no g_idx.",
+        "Run GPTQ with static groups or without activation order. `recipe=int4` needs no g_idx.",
     ),
     "float_zero_points": Cause(
         f"MatMulNBits has no kernel for float zero points, such as HQQ's, {_UNPACKS}",
-        "Quantize symmetrically or with integer zero points, as recipe=int4 does.",
+        "Quantize symmetrically or with integer zero points, as `recipe=int4` does.",
     ),
     "block_size": Cause(
         f"MatMulNBits has no kernel for 2 bits in blocks of this size, {_UNPACKS}",
-        "Use blocks of 32, 64 or 128 weights, with accuracy_level=4.",
+        "Use blocks of 32, 64 or 128 weights, with `accuracy_level=4`.",
     ),
     **SHARED_CAUSES,
 }
