@@ -1,8 +1,8 @@
-"""What a runtime runs in integers, and at what cost. `quantize` plans by it.
+"""What a runtime runs in integers, and at what cost. `quantize` makes its plan from this.
 
-A cost's unit is one multiply-accumulate of a dense float conv. Each runtime's table is the same on
-every processor, so that a recipe gives one model. It only guides choices: each speed that is
-reported is measured.
+The unit of cost is one multiply-accumulate of a dense float conv. Each runtime's table is the same
+on every processor, so that a recipe always gives the same model. The costs only guide choices:
+every reported speed is measured.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ class Unsupported(NamedTuple):
     """The values of a recipe's option that a runtime has no fast kernels for."""
 
     values: tuple[Any, ...]
-    why: str  # and what to use
+    why: str  # why, and what to use instead
 
 
 BLOCKS = Unsupported(
     (16, 32, 64, 128, 256),
-    "weights in blocks, which language models get, are written as onnxruntime's own operators. "
+    "weights in blocks, as used for language models, are written with onnxruntime's own operators. "
     "Use that runtime, or +experiment=quantize with recipe=default",
 )
 
@@ -39,31 +39,30 @@ class Support:
     runtime: str
     # The operators without weights that have an integer kernel, by their names in ONNX.
     operators: tuple[str, ...]
-    # The layers whose integer kernel can write floats, so that their output need not be rounded.
+    # The layers whose integer kernel can write floats, so that their output need not be quantized.
     float_outputs: tuple[Kind, ...]
-    # By the kind of product: for each multiply-accumulate, and for each value written.
+    # For each kind of product: the cost of a multiply-accumulate, and of writing a value.
     products: Mapping[str, tuple[Cost, Cost]]
-    by_value: Mapping[str, Cost]  # by operator
-    conversion: float  # of one value, to integers or back
-    new_layout: float = 0  # more for that, where only integer convs have the channels last
-    channel_factor: float = 0  # of one value, for equalisation that no weights can take in
+    by_value: Mapping[str, Cost]  # the cost for each value, by operator
+    conversion: float  # the cost of quantizing or dequantizing one value
+    new_layout: float = 0  # added to that if only integer convs are channels-last
+    channel_factor: float = 0  # the cost of scaling a value, if no weights can absorb the factor
     saturates: bool = True  # on x86 without VNNI, where two products are added in 16 bits
-    # Whether a linear writes floats only where it finds the range of its input in each run.
+    # Whether a linear can write floats only if it is dynamically quantized.
     dynamic_linears: bool = False
     unpacks_weights: bool = True  # whether a float kernel can be given int8 weights
-    keeps_reduced_axes: bool = False  # whether files drop them only after the reduction
+    keeps_reduced_axes: bool = False  # whether a reduction keeps its axes, to be dropped after it
     needs_onnxruntime_patterns: bool = False  # whether files are rewritten for its node fusions
     float_results: bool = False  # whether a linear that ends the model writes floats in any case
     scales_floats: bool = True  # whether equalisation may add a multiplication of floats
-    lacks: Mapping[str, Unsupported] = field(
-        default_factory=dict
-    )  # by option, such as `weights.bits`
+    # By the recipe's option, such as `weights.bits`.
+    lacks: Mapping[str, Unsupported] = field(default_factory=dict)
 
     def for_recipe(self, recipe: Mapping[str, Any] | None) -> Support:
-        """That of the recipe's accelerator, if it has one. There each layer rounds its output."""
+        """Narrowed to the recipe's accelerator, if any, on which every output is quantized."""
         if not (own := (recipe or {}).get("accelerator")):
             return self
-        why = f"it is for the target {own['name']}, as its `accelerator` says"
+        why = f"the recipe's `accelerator` limits it to the target {own['name']}"
         return replace(
             self,
             operators=tuple(own["operators"]),

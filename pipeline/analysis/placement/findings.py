@@ -113,9 +113,12 @@ def _finding(
 ) -> Finding:
     """A layer whose main operator is `staying` on the accelerator is not said to leave it."""
     first, more = parts[0], len(parts) - 1
-    subject = " + ".join(first.covers) + (
-        f" and {more} more layer{'s' * (more > 1)}" if more else ""
-    )
+    subject, before = " + ".join(first.covers), first.ops[0]
+    while before.key == first.key and before.writers:
+        before = before.writers[0]
+    if ":" in first.covers[0] and before.key != first.key:  # `:erf` does not say where it is
+        subject = f"the operation {subject} after {before.key.layer}"
+    subject += f" and {more} more layer{'s' * (more > 1)}" if more else ""
     if all(op.is_quantizer for part in parts for op in part.ops):
         subject = f"the quantizers at {subject}"
     elif all(part.key in staying for part in parts):

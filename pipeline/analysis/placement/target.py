@@ -73,6 +73,10 @@ class Target(configs.Options):
     names it. `QLinearConv` and the like count as their float operator unless they are listed.
     Unknown keys, facts and attributes are refused. A misspelt operator is pointed out in the reason
     of the operator that it misses, or refused if it would otherwise go unnoticed.
+
+    When you quantize for a target, dynamic quantization and weights in blocks are refused. Weights
+    keep to the range that cannot saturate on x86, so `recipe=full_range` is finer on the chip. QNN
+    and NNAPI get a batch of 1, unless the float file is fixed at another size.
     """
 
     name: str = Field(description="The name shown in reports")
@@ -144,7 +148,11 @@ class Target(configs.Options):
 
     @property
     def is_provider(self) -> bool:
-        """A provider of onnxruntime takes the file node by node, where a compiler rewrites it."""
+        """A provider of onnxruntime takes the file node by node, while a compiler rewrites it.
+
+        A provider's partition count can differ from that of onnxruntime's `usability_checker`. Here
+        the rules apply too, work on constants is left out, and an If or a Loop is placed whole.
+        """
         return self.provider or self.onnxruntime_table is not None
 
     @property

@@ -1,4 +1,4 @@
-"""What `latency` times of a language model: a prefill and a decode step at each length."""
+"""Times a language model for `latency`: a prefill and a decode step at each length."""
 
 from __future__ import annotations
 

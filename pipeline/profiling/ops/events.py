@@ -32,7 +32,7 @@ class Event:
     allocated_bytes: int | None = None  # what it allocates, freed later or not
     flops: int | None = None  # twice the multiply-accumulates of a conv or a matrix product
     uncounted: str | None = None  # why a conv or a matrix product has no `flops`
-    shapes: str | None = None  # of its inputs: `[[1, 3, 8, 8], [4, 3, 3, 3]]`
+    shapes: str | None = None  # its input shapes: `[[1, 3, 8, 8], [4, 3, 3, 3]]`
     stack: tuple[str, ...] = ()  # the Python calls that led to it, outermost first
 
 

@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 Rounds = list[list[float]]  # seconds for each call, round by round
 Verdict = Literal["faster", "slower", "same"]
 
-_TRIMMED = 0.2  # of the rounds, at each end
+_TRIMMED = 0.2  # the share of the rounds that is dropped at each end
 # Two copies of one model differ steadily, depending on where their memory lies. Rounds cannot show
 # that, so the interval allows for it. benchmarks/timing_trust.py measures it.
 _BETWEEN_COPIES = 0.03
@@ -57,7 +57,7 @@ class Timing:
     load_ms: float | None = None
     hardware: str | None = None
     provider: str | None = None
-    provider_share: float | None = None  # of the graph's nodes
+    provider_share: float | None = None  # the share of the graph's nodes that it took
     pool_size: int = 1
     timer: str = "wall"
     sync: str | None = None

@@ -31,7 +31,7 @@ _NODE_SUFFIX = "_kernel_time"
 @dataclass
 class NodeEvent:
     node: RunNode | None  # None for a part of the graph that a provider has compiled
-    args: dict[str, Any]  # of its Chrome trace event
+    args: dict[str, Any]  # the arguments of its Chrome trace event
     end_us: float
     self_us: float  # without the nodes of its subgraphs
 

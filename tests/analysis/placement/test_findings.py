@@ -106,3 +106,17 @@ def test_dynamic_quantization_is_one_warning(tmp_path):
     assert len(rows(result, "placement", cause="quantization_form")) == 2
     assert (row(result, "coverage")["macs"], row(result, "coverage")["mac_share"]) == (72, 0)
     assert row(result, "partitions", partition=0)["bytes_out"] == 6
+
+
+def test_an_operation_without_a_module_is_located_by_the_layer_before_it():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = torch.nn.Conv2d(4, 4, 1)
+
+        def forward(self, x):
+            return self.stem(x).erf()
+
+    (only,) = pipeline.deploy_device([Net()], torch.ones(2, 4, 8, 8), target="bpu_bayes").findings
+
+    assert only.layer == ":erf" and ":erf after stem" in only.message
