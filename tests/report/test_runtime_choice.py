@@ -1,5 +1,6 @@
 """What a sweep over runtimes says to ship, from results written by hand."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,6 @@ def test_every_view_has_one_table_with_a_row_for_each_job(tmp_path, capsys):
     assert [it.file for it in choice.ship] == ["jobs/1/stages/int8/model.onnx"]
     screen = capsys.readouterr().out
     for text in (screen, *((tmp_path / it).read_text() for it in ("report.md", "index.html"))):
-        assert text.count("4.00× (3.80-4.20)") == 1
+        assert re.sub("</?(span|small)>", "", text).count("4.00× (3.80-4.20)") == 1
         assert INSTALL in text and "its process crashed" in text and choice.ship[0].file in text
     assert screen.count("decision") == 1

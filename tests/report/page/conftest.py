@@ -21,59 +21,63 @@ FIREFOX_PREFERENCES = {
     "extensions.systemAddon.update.enabled": False,
     "toolkit.telemetry.enabled": False,
     "toolkit.telemetry.unified": False,
+    "dom.ipc.processPrelaunch.enabled": False,  # spare processes only cost time here
+    "fission.autostart": False,
     # Playwright cannot follow Back into the page cache, which it turns off in Chromium too.
     "browser.sessionhistory.max_total_viewers": 0,
 }
 
 
-@pytest.fixture(scope="module")
-def driver():
-    with sync_playwright() as playwright:
-        yield playwright
-
-
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
-def browser(request, driver):
+def tab(request):
+    """The tests of a file share one tab, since opening a window costs more than most of them."""
     program = find_chromium() if request.param == "chromium" else find_firefox()
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {request.param} on the PATH")
     # This channel drives an ordinary Firefox over WebDriver BiDi.
     firefox = {"channel": "moz-firefox", "firefox_user_prefs": FIREFOX_PREFERENCES}
     options = firefox if request.param == "firefox" else {}
-    launched = getattr(driver, request.param).launch(executable_path=program, **options)
-    yield launched
-    launched.close()
+    with sync_playwright() as playwright:
+        browser = getattr(playwright, request.param).launch(executable_path=program, **options)
+        page = browser.new_page(offline=True)
+        page.set_default_timeout(60_000)
+        yield page
+        browser.close()
 
 
 @pytest.fixture
-def visit(browser):
-    faults, contexts = [], []
+def visit(tab):
+    faults, allowed = [], set()
+    is_firefox = tab.context.browser.browser_type.name == "firefox"
 
-    def visit(file, loads=(), tolerates=None, address="", **options):
-        """`loads` are the other files that the page may load, and `address` is its #fragment."""
-        allowed = {path.resolve().as_uri() for path in (file, *loads)}
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(60_000)
+    def requested(request):
+        if request.url.partition("#")[0] not in allowed and not request.url.startswith("data:"):
+            faults.append(request.url)
 
-        def logged(message):
-            if not (tolerates and tolerates in message.text):
-                faults.append(message.text)
+    listeners = {
+        "console": lambda message: faults.append(message.text),
+        "pageerror": lambda error: faults.append(str(error)),
+        "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
+        "request": requested,
+    }
 
-        def requested(request):
-            if request.url.partition("#")[0] not in allowed and request.url[:5] != "data:":
-                faults.append(request.url)
+    def visit(file, loads=(), address="", viewport=None, color_scheme="light", media="screen"):
+        """`loads` are the other files that the test may open, and `address` is a #fragment."""
+        allowed.update(path.resolve().as_uri() for path in (file, *loads))
+        tab.goto("about:blank")
+        tab.set_viewport_size(viewport or {"width": 1280, "height": 720})
+        if not is_firefox:
+            tab.emulate_media(color_scheme=color_scheme, media=media)
+        elif (color_scheme, media) != ("light", "screen"):
+            pytest.skip("Firefox cannot be switched to dark mode or print over WebDriver BiDi")
+        tab.goto(file.as_uri() + address)
+        if tab.locator("script").count():
+            tab.wait_for_selector("body[data-address=shown]")
+        return tab
 
-        page.on("console", logged)
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("request", requested)
-        page.goto(file.as_uri() + address)
-        if page.locator("script").count():
-            page.wait_for_selector("body[data-address=shown]")
-        return page
-
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield visit
-    for context in contexts:
-        context.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert faults == []

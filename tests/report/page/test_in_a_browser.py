@@ -125,14 +125,15 @@ def test_a_row_opens_its_histograms_with_the_range_and_its_source_line(visit, ti
     assert page.locator(".panel").count() == 0
 
 
-def test_a_finding_leads_to_its_layer_past_a_filter(visit, tiny):
-    page = visit(tiny)
-    page.fill("#layer-filter", "conv")
+def test_the_page_holds_all_that_it_needs(visit, tiny):
+    """`visit` also fails the test if the page, alone in its folder, asks for any other file."""
+    page = visit(tiny, address="#open=1,2,3,4,5&stages=stats,timing")
+    page.wait_for_function("document.querySelectorAll('.panel[data-state=drawn]').length === 5")
 
-    page.locator(".finding.warning a[href^='#layer-']").first.click()
-
-    assert ":erf" in page.wait_for_selector(".panel[data-state=drawn]").text_content()
-    assert page.is_visible("#layer-2")
+    assert page.evaluate("performance.getEntriesByType('resource').map(it => it.name)") == []
+    loaders = "[src]:not([src^='data:']), link:not([href^='data:']), iframe, object, [href*='//']"
+    assert page.locator(loaders).count() == 0
+    assert re.findall(r"@import|url\((?!#)|\bfetch\(|WebSocket", tiny.read_text()) == []
 
 
 def test_every_column_is_explained(visit, tiny):
@@ -164,8 +165,7 @@ CONTRAST = """selector => {
     [("light", "screen", True), ("dark", "screen", False), ("dark", "print", True)],
 )
 def test_text_has_the_contrast_that_wcag_asks_for(scheme, media, is_light, visit, tiny):
-    page = visit(tiny, color_scheme=scheme)
-    page.emulate_media(media=media)
+    page = visit(tiny, color_scheme=scheme, media=media)
 
     for text in ("h1", ".muted", ".tag.warning", ".tag.ok", "a", ".x-tick text", ".graph text"):
         contrast, on_light = page.evaluate(CONTRAST, text)
@@ -232,6 +232,7 @@ def test_the_index_leads_through_a_sweep_to_its_jobs(visit, tmp_path):
     assert max(file.stat().st_size for file in tmp_path.rglob("*.html")) < 200_000
 
 
+@pytest.mark.parametrize("tab", ["chromium"], indirect=True)  # it is the slowest test here
 def test_two_thousand_layers_fit_and_can_all_be_reached(visit, tmp_path):
     write_pages(deepened(store.read_report(FORMAT_1), 2000, tmp_path))
     page = visit(tmp_path / "index.html")

@@ -26,6 +26,7 @@ document.getElementById("menu").append(...menu);
 addEventListener("scroll", () => {
   const current = sections.findLastIndex(each => each.getBoundingClientRect().top < innerHeight / 3);
   menu.forEach((link, at) => link.setAttribute("aria-current", at === current));
+  menu[current]?.parentElement.scrollTo(menu[current].offsetLeft - innerWidth / 3, 0);  // on a phone
 });
 
 for (const code of document.querySelectorAll("code.pasted")) {
@@ -41,7 +42,7 @@ for (const code of document.querySelectorAll("code.pasted")) {
   button.onblur = () => { button.textContent = "Copy"; };
 }
 
-// Paper cannot be clicked, so everything but the stages' raw tables is unfolded for printing.
+// Paper cannot be clicked, so all is unfolded for printing, except the stages' raw tables and the graph.
 let printedOpen = [];
 addEventListener("beforeprint", () => {
   printedOpen = [...document.querySelectorAll("details:not([open], [data-stage], .module)")];
