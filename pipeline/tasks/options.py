@@ -220,6 +220,7 @@ ScoreMetrics = Annotated[
     AfterValidator(_known),
     Field(
         description="Metrics to add to the task's: `kl`, `cosine`, `mse`, `l1`, or "
-        "[your own function](extending.md)"
+        "[your own function](extending.md#your-own-metric). One that is named like a column gets "
+        "the prefix `user_`"
     ),
 ]

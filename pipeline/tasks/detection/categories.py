@@ -97,7 +97,7 @@ def classes_of(
                 f"whether it counts the labels' classes by {' or by '.join(rules)}. List their "
                 "names in the order of its outputs, in data.classes."
             )
-    return rules[name], (f"the labels' classes are matched with the model's by {name}")
+    return rules[name], f"the labels' classes are matched with the model's by {name}"
 
 
 def _differ(one: Classes, other: Classes, categories: Categories) -> bool:
