@@ -55,6 +55,7 @@ def write_files(folder):
     sentences = "\n".join(row.partition("\t")[2] for row in rows[1:])
     for name in ("sentences.txt", "text.txt"):
         (folder / name).write_text(sentences, encoding="utf-8")
+    shutil.copy(ROOT / "pipeline/examples/sentences.tsv", folder / "reviews.tsv")
     _write_pairs(folder, sentences.splitlines())
     _write_tags(folder)
 
