@@ -133,7 +133,7 @@ def test_codes_are_found_options_are_code_and_paper_gets_the_folded_lists(visit,
     assert not page.is_visible(".more li")
 
 
-def test_a_phone_scrolls_only_downwards_and_can_read_an_override(visit, report):
+def test_a_phone_scrolls_only_downwards_and_can_read_and_copy_an_override(visit, report):
     page = visit(report, address="#layer-31&stages=blame", viewport=PHONE)
     page.wait_for_selector(".panel[data-state=drawn]")
 
@@ -141,6 +141,9 @@ def test_a_phone_scrolls_only_downwards_and_can_read_an_override(visit, report):
     for part in (page.locator("code.pasted", has_text=OVERRIDE), page.locator(".panel")):
         box = part.bounding_box()
         assert box["x"] >= 0 and 200 < box["width"] <= PHONE["width"] - box["x"]
+    page.click(".override button")
+    assert page.evaluate("String(getSelection())") == OVERRIDE
+    assert page.text_content(".override button") == "Copied"
 
 
 def test_links_lead_to_the_version_before_the_sweep_and_the_index(visit, report, tmp_path):
