@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 EXPERIMENT ?= qat_vs_float
 ARGS ?=
-# A plain `make report` trains the tiny example for less time, and stops timing its slow torch
-# forms early. The ONNX files still get all their timed calls, and every sample is scored.
+# A plain `make report` trains the tiny example for less time, and times each of its forms
+# for at most 0.6 s, which is hundreds of calls for the ONNX files. Every sample is still scored.
 QUICK := model.train.epochs=4 ++stages.qat.steps=20 ++stages.timing.max_seconds=0.6
 ifeq ($(strip $(EXPERIMENT) $(ARGS)),qat_vs_float)
 override ARGS := $(QUICK)

@@ -95,7 +95,7 @@ def _methods(row: Row) -> Row:
 def _decide(report: Report, model: str) -> Candidate:
     decision, why = weigh(report, model)
     facts = (f"{name}: {text}." for name, text in figures_in_words(report, model))
-    reason = " ".join([*[why] * (decision != "ship"), *facts])
+    reason = " ".join([why, *facts])
     return Candidate(model=model, decision=decision, reason=reason, file=file_of(report, model))
 
 
@@ -118,6 +118,8 @@ def weigh(report: Report, model: str) -> tuple[Decision, str]:
     if against:
         return "check", " ".join(map(_sentence, against[:2]))
     but = ", but it is slower on this machine" * (speed == "slower")
+    if not but and any((it.code, it.model) == ("slower_prefill", model) for it in report.findings):
+        but = ", but its prefill is slower on this machine"
     return "ship", f"It is {' and '.join(gains)}, and its quality holds{but}."
 
 
@@ -131,11 +133,8 @@ def figures_in_words(report: Report, model: str) -> Iterator[tuple[str, str]]:
     if sizes := wording.sizes_of(report, model):
         yield "Size", sizes.text
     if (timing := first(report, "speed", model)) and not timing.simulated:
-        is_said = wording.shown_speed(timing, "prefill_speedup") == "slower"
-        found_slower = ("slower_prefill", model) in ((it.code, it.model) for it in report.findings)
-        prefill = "; its prefill was slower on some prompts" * (found_slower and not is_said)
         runtime = timing.conditions.get("runtime")
-        yield "Speed", f"on {runtime}, " * bool(runtime) + wording.speed_words(timing) + prefill
+        yield "Speed", f"on {runtime}, " * bool(runtime) + wording.speed_words(timing)
 
 
 def file_of(report: Report, model: str) -> str | None:

@@ -368,6 +368,7 @@ headings:
   cosine: *cosine
   costliest layer: The layer that takes the most time, with its share of the total
   decision: Whether to ship the model, check it or reject it. The job's page says why
+  made as: A simulation imitates quantization in float. An intermediate model is only a step on the way
   decode tokens/s: *decode
   estimate: The figure as estimated from gradients
   findings: The job's warnings and errors

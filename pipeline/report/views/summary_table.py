@@ -163,7 +163,7 @@ def figure_grid(report: Report, brief: bool = False, only_main: bool = False) ->
         labels[f"{key.removeprefix('stages.')}="] = _column(_KEY_PREFIX + key)
     labels |= _filled(_plain("status", "model") | _varying(rows) | _plain("decision"), rows)
     if any("form" in row for row in rows):
-        labels["form"] = lambda row: row.get("form", "")
+        labels["made as"] = lambda row: row.get("form", "")
     figures, notes = _filled(_figure_columns(report), rows), list(_notes(report, rows))
     left_out = ["tensors"] * ("on disk" in figures) + ["95% interval"] * bool(scores(report))
     if not report.is_sweep and candidates_of(report) and brief:

@@ -46,11 +46,7 @@ def _quality(own: Figures) -> Words:
     lead, *others = wording.headline_figures(own) or own.main
     notes = [f"against {lead.reference}"] if lead.relative else []
     notes += [", ".join(wording.figure_notes(lead))]
-    notes += [
-        f"{figure_text(it.ranked, it.unit)} {label(it.name)}"
-        for it in others
-        if it.name != "agreement"
-    ]
+    notes += [f"{figure_text(it.ranked, it.unit)} {label(it.name)}" for it in others]
     notes += [f"but {loss}"] if (loss := wording.hidden_loss(own)) else []
     notes += [counted(lead.samples, "sample")] if lead.samples else []
     return figure_text(lead.ranked, lead.unit), label(lead.name), " · ".join(filter(None, notes))
@@ -61,7 +57,8 @@ def _speed(own: Figures) -> Words:
     notes = [f"a batch of {where.get('batch_size')} on {where.get('device')}"]
     notes += [counted(where.get("threads", 0), "thread")]
     notes += ["a simulation in float, so this is not int8 speed"] * own.simulated
-    notes += ["the timing was noisy"] * any(it.noise for it in own.main[:1])
+    is_noisy = any(it.noise for it in own.main[:1]) and not own.value("speedup")
+    notes += ["the timing was noisy"] * is_noisy  # the words on a speed-up say so themselves
     if rate := own.value("decode_tokens_per_s") or own.value("prefill_tokens_per_s"):
         notes[:0] = wording.speed_words(own), f"context {where.get('context_length')}"
         return cell("", rate), "tokens a second", " · ".join(notes)
