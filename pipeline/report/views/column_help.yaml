@@ -391,7 +391,7 @@ headings:
   share of all: This layer's share of the error of all layers
   speed-up: The other model's median time divided by this model's. Above 1 is faster
   stage: The stage that timed the model
-  status: How the job ended
+  status: How the job ended. Skipped means that its device or runtime is absent, so some stages did not run
   tensors: *tensors
   time exponent: *time
   vs baseline (95%): The baseline's median time divided by this model's, with the 95% confidence interval
