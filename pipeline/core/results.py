@@ -76,7 +76,7 @@ class Measurement(BaseModel):
     about: About = "other"
     low: float | None = Field(None, description="With `high`, the 95% confidence interval")
     high: float | None = None
-    reason: str | None = None  # why there is no value, or what lies behind it
+    reason: str | None = None  # why there is no value, or an explanation of it
     state: Literal["identical", "nonfinite"] | None = Field(
         None, description="Why an SQNR is infinite"
     )
@@ -102,7 +102,7 @@ class Measurement(BaseModel):
     )
     samples: int | None = None
     noise: str | None = Field(None, description="Why a timing cannot be trusted")
-    simulated: bool = False  # timed or weighed in a model that only imitates quantization
+    simulated: bool = False  # measured on a model that only simulates quantization
     estimated: bool = False
     example: bool = Field(False, description="Whether the target is only the default example")
     text: str | None = Field(None, description="Shown in place of the value")
@@ -161,14 +161,14 @@ class Gate(BaseModel):
     )
     passed: bool
     message: str  # what was found and what was wanted, in words
-    brief: str = ""  # the same, to follow its name in a list
+    brief: str = ""  # a short form of the message, to follow its name in a list
     model: str | None = None
     limit: float | None = None
     found: float | None = Field(
         None, description="Null if the figure is infinite or was not measured"
     )
-    measured: bool | None = None  # of a limit: false where it has no figure to go by
-    stage: str | None = None  # the one whose goal it is
+    measured: bool | None = None  # for a limit, whether its figure was measured
+    stage: str | None = None  # for a goal of `tune`, that stage's id
 
 
 class Span(BaseModel):

@@ -257,5 +257,7 @@ def test_a_bad_name_map_is_refused(names, cause, tmp_path):
 def test_a_path_in_the_home_of_no_user_is_refused(override, composed):
     arguments = ["+experiment=compare", "models=[{id:digits},model]", override]
 
-    with pytest.raises(pipeline.InputError, match=r"~no-such-user/\S+ .*home .*user"):
+    with pytest.raises(
+        pipeline.InputError, match=r"~no-such-user/\S+ starts with ~NAME, but there is no such user"
+    ):
         composed({}, *arguments)
