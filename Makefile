@@ -74,6 +74,8 @@ $(BIN)/python: | supported-python
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[timm,transformers,detection,speech,tensorboard,joblib,submitit,memray]"
+	@# An older Linux has no wheel for this one, and its pages then have no graph.
+	-$(BIN)/python -m pip install --only-binary fast-sugiyama -e ".[graph]"
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python

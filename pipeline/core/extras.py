@@ -15,6 +15,7 @@ REQUIREMENTS = {
     "speech": "soundfile>=0.12 soxr>=0.4 jiwer>=4",
     "openvino": "openvino>=2026.5",
     "executorch": "executorch>=1.5.1,<1.6",
+    "graph": "fast-sugiyama>=0.5.3,<0.6",
     "tensorboard": "tensorboard>=2.16",
     "joblib": "hydra-joblib-launcher>=1.2",
     "submitit": "hydra-submitit-launcher>=1.2",

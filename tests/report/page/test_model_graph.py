@@ -1,4 +1,5 @@
 import random
+import sys
 from itertools import pairwise
 
 import pytest
@@ -11,6 +12,7 @@ from pipeline.report.store.files import read_report
 from pipeline.report.views.page.layers import joined_layers
 from pipeline.report.views.page.layout import ranks
 from pipeline.report.views.page.model_graph import model_graph
+from pipeline.report.views.render import write_pages
 from tests.report import made_up
 from tests.report.page import graphs
 
@@ -141,3 +143,13 @@ def test_a_report_from_before_edges_were_stored_has_no_picture():
     report = read_report(made_up.FORMAT_1)
 
     assert model_graph(report, joined_layers(report), "onnx") is None
+
+
+def test_without_the_layout_package_the_page_names_the_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "fast_sugiyama", None)
+
+    write_pages(read_report(made_up.write(tmp_path, drift=graphs.drift())))
+
+    page = (tmp_path / "index.html").read_text(encoding="utf-8")
+    assert 'id="no-graph"' in page and 'id="model-graph"' not in page
+    assert 'href="#stage-drift"' in page

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.core.results import Result, Row
+from pipeline.core.results import LAYER_GRAPH, Result, Row
 from pipeline.report.decisions.candidates import featured
 from pipeline.report.formats import cell, counted, group_name, model_label
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
@@ -14,6 +14,7 @@ from pipeline.report.views.page import kl_charts, layer_charts, model_charts, st
 from pipeline.report.views.page.layer_details import packed_details
 from pipeline.report.views.page.layer_table import column_groups, row_flags
 from pipeline.report.views.page.layers import Layer, joined_layers
+from pipeline.report.views.page.layout import can_lay_out
 from pipeline.report.views.page.model_graph import model_graph
 from pipeline.report.views.page.runtime_charts import runtime_charts
 from pipeline.report.views.page.tiles import tiles
@@ -76,6 +77,8 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "charts": charts,
         "model_graph": model_graph(report, layers, model),
         "job_bars": [] if report.manifest.choices else _job_bars(report),
+        "lacks_layout": not can_lay_out()
+        and any(LAYER_GRAPH in it.tables for it in report.results.values()),
         "graph": stage_graph.stage_graph(report.manifest),
         "box": {"width": stage_graph.WIDTH, "height": stage_graph.HEIGHT},
         "shown_columns": _shown_columns,

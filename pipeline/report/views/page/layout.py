@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-
-from fast_sugiyama import from_edges
 
 _BOX_ROOM, _WIRE_ROOM = 100, 8
 
@@ -20,8 +19,15 @@ class Spot:
     feeds: list[Spot] = field(default_factory=list, repr=False)  # in the rank before
 
 
+def can_lay_out() -> bool:
+    """The package is an extra, since its Linux wheels need a newer glibc than torch's do."""
+    return importlib.util.find_spec("fast_sugiyama") is not None
+
+
 def ranks(inputs: Sequence[Collection[int]]) -> list[list[Spot]]:
     """`inputs[n]` lists the earlier nodes that node n reads. Each rank is in order of `at`."""
+    from fast_sugiyama import from_edges
+
     depths: list[int] = []
     for own in inputs:
         depths.append(max((depths[source] + 1 for source in own), default=0))

@@ -11,7 +11,7 @@ from pipeline.report.formats import counted
 from pipeline.report.store.report import Report
 from pipeline.report.views.page.graph_colours import Colouring, Shade, colourings
 from pipeline.report.views.page.layers import Layer
-from pipeline.report.views.page.layout import Spot, ranks
+from pipeline.report.views.page.layout import Spot, can_lay_out, ranks
 
 _BOX = 0.94  # the width of a box, where the layout gives it 1
 _TERMINALS = ("input", "output")
@@ -72,7 +72,7 @@ def model_graph(report: Report, layers: list[Layer], featured: str | None) -> Mo
     """Draws the featured model, or else the last one with stored edges. None if there is none."""
     tables = (it.tables.get(LAYER_GRAPH) for it in report.results.values())
     stored = {rows[0]["model"]: rows for rows in tables if rows}
-    if not stored:
+    if not stored or not can_lay_out():
         return None
     model = featured if featured and featured in stored else list(stored)[-1]
     if not (nodes := _nodes(stored[model], layers)):

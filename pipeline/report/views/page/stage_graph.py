@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pipeline.report.store.manifest import Manifest
-from pipeline.report.views.page.layout import Spot, ranks
+from pipeline.report.views.page.layout import Spot, can_lay_out, ranks
 
 WIDTH, HEIGHT = 108, 42  # of a box
 _COLUMN_GAP, _ROW_GAP = 26, 8
@@ -42,9 +42,9 @@ def stage_graph(manifest: Manifest) -> Graph | None:
         return None
     needs = _without_implied({name: manifest.needs.get(name, []) for name in kinds})
     names, boxes, paths = list(needs), [], []
-    if manifest.needs:
+    if manifest.needs and can_lay_out():
         columns = ranks([[names.index(need) for need in own] for own in needs.values()])
-    else:  # an old report holds no edges, and is drawn as rows of eight boxes
+    else:  # rows of eight boxes, with no edges. An old report stores none
         columns = [[Spot(n, n // 8, n) for n in range(at, len(names), 8)] for at in range(8)]
     top = min(spot.at for column in columns for spot in column)
 
