@@ -395,9 +395,11 @@ def _remedy(report: Report, alarms: list[Topic], search: Step | None = None) -> 
     lead = topic.lead
     layer = next(iter(lead.covers), lead.layer)  # a fused group is named by its first member
     where = " of ".join(filter(None, (layer, topic.items[0].subject)))
-    text = f"{topic.title}{f' ({where})' if where else ''}. {topic.remedy}"
+    title = f"{topic.title}{f' ({where})' if where else ''}."
+    text = f"{title} {topic.remedy}"
     if command := commands.with_recipe_override(report, lead.model, lead.override):
-        return Step(f"{text} This command adds the override:", command)
+        # A warning is on the screen already, with its remedy.
+        return Step(f"{title if topic.is_alarm else text} Add the override for it:", command)
     if topic.code == "slower" and _may_change_runtime(report, lead.model):
         return replace(_other_runtimes(report), text=text)  # its advice ends with that step
     if search and topic.code in ("sensitive_layer", *_RANGE_FAULTS):

@@ -15,6 +15,7 @@ from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import counted
 from pipeline.report.store.manifest import DECISIONS, Choice
 from pipeline.report.store.report import Report
+from pipeline.report.views.summary_table import job_status
 
 _NOTES_SHOWN = 6  # for each stage, since a checkpoint has a note for every tied weight
 _NAMES_SHOWN = 3
@@ -99,7 +100,8 @@ def verdict(report: Report) -> Verdict:
         return Verdict("bad", f"Gate failed ({'; '.join(manifest.failed_gates)})", detail)
     counts = Counter(topic.severity for topic in topics(report))
     tally = " and ".join(counted(counts[it], it) for it in ("error", "warning") if counts[it])
-    found = [it for run in report.runs.values() for it in candidates_of(run)]
+    runs = (it for it in report.jobs.values() if job_status(it, "ok") == "ok" or scores(it))
+    found = [it for run in (runs if report.jobs else [report]) for it in candidates_of(run)]
     models = {each: [it.model for it in found if it.decision == each] for each in DECISIONS}
     decisions = {each for each, own in models.items() if own}
     lead = "; ".join(map(_choice, manifest.choices)) or _decisions(report, models)
