@@ -100,8 +100,10 @@ def _step(report: Report, found: list[Topic]) -> Step | None:
         return _to_regain_quality(report, model, found)
     if is_simulation(report, model):
         return _measure(report, model).after(f"{model} only simulates quantization.")
-    no_gain = f"{model} is neither smaller nor faster than the float model here."
-    return _remedy(report, alarms) or _other_runtimes(report).after(no_gain)
+    no_gain = f"{model} was not shown to be smaller or faster than the float model."
+    if _may_change_runtime(report, model):
+        return _remedy(report, alarms) or _other_runtimes(report).after(no_gain)
+    return _remedy(report, alarms) or _measure(report, model).after(no_gain)
 
 
 def _then_rerun(report: Report, text: str) -> Step:
@@ -116,9 +118,9 @@ def _measure(report: Report, model: str | None) -> Step:
 
 
 def _may_change_runtime(report: Report, model: str | None) -> bool:
-    """Only onnxruntime runs a language model with its cache."""
+    """A sweep compares runtimes by a `latency` stage. Only onnxruntime runs a language model."""
     timing = first(report, "speed", model)
-    return timing is not None and not timing.get("first_token_ms")
+    return bool(timing and report.of_kind("latency") and not timing.get("first_token_ms"))
 
 
 def _other_runtimes(report: Report) -> Step:
