@@ -124,7 +124,8 @@ def _may_change_runtime(report: Report, model: str | None) -> bool:
 
 
 def _other_runtimes(report: Report) -> Step:
-    command = rerun(report, "runtime=glob(*)", without=["runtime"], sweep=True)
+    """Gates are left out, since they would fail for each runtime that is skipped."""
+    command = rerun(report, "runtime=glob(*)", without=["runtime", "limits", "fail_on"], sweep=True)
     return Step("Another runtime may be faster. Compare those that are installed:", command)
 
 

@@ -71,14 +71,15 @@ def _print_report(
         for name, text in card.facts:
             _print_labelled(console, f"  {name:<9}", text)
         if card.file:
-            file = _short(report.folder / card.file) or card.file
-            console.print(Text.assemble(("  File     ", "bold"), printable(file)), soft_wrap=True)
+            _print_file(console, report, card.file)
     for choice, own in runtime_grids(report):
         print_grid(console, own)
         sentence = printable(f"{choice.where}: " * bool(choice.where) + choice.reason)
         console.print(
             Text(sentence, "bold green" if choice.is_settled else "yellow"), soft_wrap=True
         )
+        for pick in choice.ship:
+            _print_file(console, report, pick.file)
     _print_tables(console, report, bool(cards), cut)
     console.print()
     notes = [("Stayed float: ", it) for it in digest.float_notes(report) if cut < _Cut.BREAKDOWNS]
@@ -123,11 +124,11 @@ def _print_labelled(
     console.print(Text(lines, spans=[Span(0, len(name), style)]), soft_wrap=True)
 
 
-def _short(file: Path) -> str | None:
-    """The path from the current directory, if it is under that. None if there is no such file."""
-    if not file.is_file():
-        return None
-    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+def _print_file(console: Console, report: Report, name: str) -> None:
+    """A file of the report is shown by its path from the current directory, if it is under that."""
+    if (file := report.folder / name).is_file():
+        name = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+    console.print(Text.assemble(("  File     ", "bold"), printable(name)), soft_wrap=True)
 
 
 def make_console() -> Console:
