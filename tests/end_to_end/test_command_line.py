@@ -102,7 +102,7 @@ def test_a_sweep_over_devices_skips_the_absent_ones(workplace):
     rows = workplace.read("latency/v0001/sweep.json")["tables"]["sweep"]
     timed = {row["sweep.device"]: row["median_ms"] is not None for row in rows}
     assert timed == dict(zip(("cpu", "cuda", "mps"), present, strict=True))
-    assert "<td>mps</td>" in (workplace.folder / "outputs/latency/v0001/index.html").read_text()
+    assert ">mps</td>" in (workplace.folder / "outputs/latency/v0001/index.html").read_text()
 
 
 @pytest.mark.parametrize(
