@@ -1,7 +1,7 @@
 # @package _global_
 # Finds shared or unused modules, and what can be fused.
 # Nothing is trained or quantized.
-#   python -m pipeline +experiment=check
+#   quantscope +experiment=check
 name: check
 stages:
   samples: {kind: load_data, model: float, limit: 64}

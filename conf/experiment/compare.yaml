@@ -1,7 +1,7 @@
 # @package _global_
 # Compares models that you have already with the first of them.
 # They may be in any format, and all the samples are used.
-#   python -m pipeline +experiment=compare 'models=[a.onnx,b.onnx]' data=custom data.path=x.npz
+#   quantscope +experiment=compare 'models=[a.onnx,b.onnx]' data=custom data.path=x.npz
 name: compare
 models: []  # each entry becomes a load_model stage, and `${models}` then lists their ids
 stages:

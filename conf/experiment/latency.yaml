@@ -1,8 +1,8 @@
 # @package _global_
 # Times the float and int8 models.
 # Speed needs no training.
-#   python -m pipeline +experiment=latency
-#   python -m pipeline -m +experiment=latency device=cpu,cuda,mps
+#   quantscope +experiment=latency
+#   quantscope -m +experiment=latency device=cpu,cuda,mps
 name: latency
 stages:
   samples:    {kind: load_data, model: float, limit: 64}

@@ -1,7 +1,7 @@
 # @package _global_
 # Makes a 4-bit ONNX language model, and scores and times it.
 # It also names the layers that lose the most quality.
-#   python -m pipeline +experiment=llm model=huggingface \
+#   quantscope +experiment=llm model=huggingface \
 #       model.name=HuggingFaceTB/SmolLM2-135M-Instruct data=custom data.path=text.txt
 defaults:
   - override /recipe: int4

@@ -1,7 +1,7 @@
 # @package _global_
 # Measures peak memory, and memory by layer, in float and int8.
-#   python -m pipeline +experiment=memory
-#   python -m pipeline +experiment=memory '++stages.memory.batch_size=[1,32]'
+#   quantscope +experiment=memory
+#   quantscope +experiment=memory '++stages.memory.batch_size=[1,32]'
 name: memory
 stages:
   samples:    {kind: load_data, model: float, limit: 64}

@@ -1,7 +1,7 @@
 # @package _global_
 # Shows each layer's time, kernel and memory, in float and int8.
-#   python -m pipeline +experiment=profile
-#   python -m pipeline +experiment=profile model=resnet18 data=photos ++stages.ops.preset=detailed
+#   quantscope +experiment=profile
+#   quantscope +experiment=profile model=resnet18 data=photos ++stages.ops.preset=detailed
 name: profile
 stages:
   samples:    {kind: load_data, model: float, limit: 64}

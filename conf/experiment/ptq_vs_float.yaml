@@ -1,6 +1,6 @@
 # @package _global_
 # Quantizes by calibration alone, and shows each layer's loss.
-#   python -m pipeline +experiment=ptq_vs_float
+#   quantscope +experiment=ptq_vs_float
 name: ptq_vs_float
 stages:
   train_data: {kind: load_data, model: source, split: train}

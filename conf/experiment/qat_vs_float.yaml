@@ -1,6 +1,6 @@
 # @package _global_
 # Quantizes with fine-tuning (QAT), and shows each layer's loss.
-#   python -m pipeline +experiment=qat_vs_float
+#   quantscope +experiment=qat_vs_float
 name: qat_vs_float
 stages:
   train_data: {kind: load_data, model: source, split: train}

@@ -1,6 +1,6 @@
 # @package _global_
 # Makes the int8 file to ship, and scores and times it. Start here.
-#   python -m pipeline +experiment=quantize model=custom model.path=float.onnx \
+#   quantscope +experiment=quantize model=custom model.path=float.onnx \
 #       data=custom data.path=x.npz data.label=y
 name: quantize
 stages:

@@ -1,7 +1,7 @@
 # @package _global_
 # A tour of the report, on a network with three planted faults.
 # The report finds each fault, and tuning repairs the numerical one.
-#   python -m pipeline +experiment=troubled
+#   quantscope +experiment=troubled
 defaults:
   - override /recipe: minmax     # the default would fix the outlier without tuning
   - override /target: bpu_bayes  # the accelerator that lacks the erf

@@ -1,7 +1,7 @@
 # @package _global_
 # Searches for a recipe that meets your quality and speed goals.
 # It first names the layers that lose the most under the starting recipe.
-#   python -m pipeline +experiment=tune model=custom model.path=float.onnx \
+#   quantscope +experiment=tune model=custom model.path=float.onnx \
 #       data=custom data.path=photos/ stages.tuned.min_sqnr_db=25 stages.tuned.min_speedup=1.2
 name: tune
 stages:

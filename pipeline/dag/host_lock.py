@@ -1,8 +1,17 @@
-"""Lets the runs on a host compute side by side, but gives each timing the host to itself.
+"""Runs on one host compute side by side, but a stage that measures time gets the host to itself.
 
-A read-write lock keeps them apart. It cannot tell who holds it or who came first, so each run also
-leaves an empty file whose name describes its turn.
+- Turns go in order of arrival, for all users. Other programs, and analyses that are called from
+  Python, do not wait. `noisy_timing` reports them if they take a core that the timing needs.
+- Runs take turns only if they share the folder `QUANTSCOPE_LOCK_DIR` (`/var/tmp/quantscope-lock`).
+  If each container or Slurm job has a private `/var/tmp`, set it to a folder that all can see and
+  that supports file locks. Different hosts may share that folder without waiting for each other.
+- A single run waits up to `QUANTSCOPE_LOCK_WAIT` seconds (600), and a sweep's job without limit. A
+  run that gives up waiting goes on, and a timing that overlaps another run raises `shared_host`.
+- A process that dies loses its turn. So does one that is stopped for 5 s, as by Ctrl-Z.
 """
+
+# A read-write lock keeps the runs apart. It cannot tell who holds it or who came first, so each run
+# also leaves an empty file whose name describes its turn.
 
 from __future__ import annotations
 

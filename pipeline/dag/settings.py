@@ -38,7 +38,7 @@ class Device(Options):
 
 
 class Settings(Options):
-    """The keys at the root of the config.
+    """These keys are at the root of the config, and apply to the whole run.
 
     - A `load_model` or `load_data` with no `path` or `factory` takes its group's entry, and its
       own options merge over that.
@@ -48,8 +48,10 @@ class Settings(Options):
       `--config-dir` is read only with `--config-name config`.
     - Hydra's values resolve, as in `${hydra:runtime.cwd}`. `hydra.run.dir` is refused.
     - A secret is a value under a key such as `token`, `api_key`, `password` or `auth`, or a URL's
-      password or signature. `max_new_tokens` and `pad_token` are not. One of under 8 characters
-      stays in a result's tables, where it may be a layer's name. A config with `***` is refused.
+      password or signature. `max_new_tokens` and `pad_token` are not secrets. A secret of under 8
+      characters is not masked in tables, where it could be a layer's name. A stored config that
+      holds `***` is refused until you give that value again.
+    - To keep a library's telemetry, set `ORT_DISABLE_TELEMETRY` or `HF_HUB_DISABLE_TELEMETRY` to 0.
     - If your directory has its own `pipeline` module, run `quantscope`, not `python -m pipeline`.
     """
 

@@ -66,7 +66,8 @@ def load_data(
     name or position of the part that holds labels. Images and text are prepared as `model` (a
     module, or what `load_model` returned) was trained, or else as `preprocess` says. In place of
     a source, `random` is True or a mapping of `shape`, `dtype`, `samples` and `high`.
-    The other options are those of the stage `load_data`.
+    With `structure_only=True`, images that are only timed or traced need no `preprocess`.
+    The other options are `seed` and those of the stage `load_data`.
     """
     reading = configs.parse(Reading, options, "load_data", strict=False)
     if random is not False:

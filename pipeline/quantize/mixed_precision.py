@@ -69,16 +69,16 @@ class Mixer:
     def added_bytes(self, wide: Collection[Choice]) -> int:
         return sum(it.wide_bytes - it.narrow_bytes for it in wide)
 
-    def harm(self, wide: Collection[Choice]) -> float:
+    def error(self, wide: Collection[Choice]) -> float:
         """The predicted error, summed over the layers."""
         layers = (it.wide if it in wide else it.narrow for it in self.choices)
-        return sum(self.roundings[layer].harm for layer in layers)
+        return sum(self.roundings[layer].error for layer in layers)
 
     def best_within(self, stored_bytes: float) -> list[Choice]:
         """The tensors that get 8 bits, by solving a knapsack problem. None do if gradients are
         missing."""
         free, rounded = self._free, self.roundings
-        gains = np.array([rounded[it.narrow].harm - rounded[it.wide].harm for it in free])
+        gains = np.array([rounded[it.narrow].error - rounded[it.wide].error for it in free])
         room = stored_bytes - self.stored_bytes(())
         if room <= 0 or self._statistics.underivable or not (gains > 0).any():
             return []

@@ -183,6 +183,16 @@ class Accelerator(Options):
 
 
 class Recipe(Options):
+    """The defaults are those of the recipe `default`. See [Quantize](quantize.md).
+
+    - The steps run in this order: the choice of arithmetic, equalisation, activation ranges, weight
+      ranges, your algorithms, GPTQ and bias correction. Each choice is fitted on some of the
+      calibration samples, and kept only if it helps on the others. Labels are not used.
+    - OpenVINO refuses dynamic quantization, blocks, 16-bit activations and asymmetric weights.
+      ExecuTorch refuses float arithmetic, blocks, 16-bit activations, and 4-bit or asymmetric
+      weights.
+    """
+
     activations: Activations = Activations()
     weights: Weights = Weights()
     overrides: list[Override] = Field(
@@ -192,8 +202,7 @@ class Recipe(Options):
     algorithms: list[str | dict[str, Any]] = Field(
         default_factory=list,
         description="[Your own algorithms](extending.md#your-own-algorithm), each a dotted path "
-        "or a `_target_` mapping. They run after the ranges are set, and before GPTQ and bias "
-        "correction. An algorithm may set `qparams` in `encodings.activations` and "
+        "or a `_target_` mapping. An algorithm may set `qparams` in `encodings.activations` and "
         "`encodings.layers`, and `rounded` in the latter. It must replace tensors and never edit "
         "them, and before its first `yield` it may only request statistics. Blockwise weights "
         "are not included. With any algorithm, `equalize: auto` means 0 and the stage is not "

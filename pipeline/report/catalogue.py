@@ -107,7 +107,8 @@ CATALOGUE = {
     "runtime_mismatch": Entry(
         "Kernels give wrong results on this machine",
         "warning",
-        "A layer's kernel [saturates](runtimes.md#saturation) on this processor, or differs from "
+        "A layer's kernel [saturates](quantize.md#weight-range-and-saturation) "
+        "on this processor, or differs from "
         "the simulation by [more than rounding](#kernels)",
     ),
     "input_rounding": Entry(
@@ -295,7 +296,8 @@ CATALOGUE = {
     "saturation_risk": Entry(
         "Kernels can overflow on other processors",
         "info",
-        "Some weights are large enough to [saturate](runtimes.md#saturation) on x86 without VNNI",
+        "Some weights are large enough to [saturate](quantize.md#weight-range-and-saturation) "
+        "on x86 without VNNI",
     ),
     "dynamic_shape": Entry(
         "The input's shape must be fixed",

@@ -89,11 +89,11 @@ class Mix:
         if max_size_mb and mixes[1:] and self._bytes(mixes[-1]) > max_size_mb * 1e6:
             last = mixer.widened_by(self.fitted(max_size_mb))
             mixes = [it for it in mixes if mixer.added_bytes(it) < mixer.added_bytes(last)] + [last]
-        return [(mixer.recipe(it), mixer.harm(it)) for it in mixes]
+        return [(mixer.recipe(it), mixer.error(it)) for it in mixes]
 
     def summary(self, recipe: Recipe) -> Row:
-        harm = self._mixer.harm(wide := self._mixer.widened_by(recipe))
-        known = None if self._statistics.underivable else harm
+        error = self._mixer.error(wide := self._mixer.widened_by(recipe))
+        known = None if self._statistics.underivable else error
         return {self._column: known, "layers_at_8_bits": self._at_8_bits(wide)}
 
     def tables(self, recipe: Recipe) -> dict[str, list[Row]]:
@@ -136,7 +136,7 @@ class Mix:
 
     @property
     def _column(self) -> str:
-        return f"predicted_{self._statistics.task.harm}"
+        return f"predicted_{self._statistics.task.error_name}"
 
     def _at_8_bits(self, wide: Sequence[Choice]) -> int:
         return len(wide) + sum(it.narrow.scheme.bits == 8 for it in self._mixer.choices)
@@ -148,10 +148,10 @@ class Mix:
             own = mixer.roundings[it.wide if is_wide else it.narrow]
             narrow, scheme = mixer.roundings[it.narrow], own.blocks.scheme
             used = {"scaling": own.blocks.factors is not None, "search": scheme.scale_search}
-            harms = {
-                column: own.harm,
-                f"{column}_nearest": own.plain_harm,
-                f"{column}_4_bits": narrow.harm if it.narrow.scheme.bits == 4 else None,
+            errors = {
+                column: own.error,
+                f"{column}_nearest": own.plain_error,
+                f"{column}_4_bits": narrow.error if it.narrow.scheme.bits == 4 else None,
             }
             yield {
                 "layer": it.names[0],
@@ -161,7 +161,7 @@ class Mix:
                 "block_size": scheme.block_size,
                 "size_bytes": it.wide_bytes if is_wide else it.narrow_bytes,
                 "methods": [name for name, on in (used | {"gptq": scheme.gptq}).items() if on],
-                **(harms if is_known else dict.fromkeys(harms)),
+                **(errors if is_known else dict.fromkeys(errors)),
                 "reason": None if is_known else "no gradient passes an operator of the model",
             }
 
@@ -172,7 +172,7 @@ class Mix:
         for size, wide in sorted(mixes.items()):
             yield {
                 "file_bytes": size + self._extra_bytes(wide) + rest,
-                self._column: mixer.harm(wide),
+                self._column: mixer.error(wide),
                 "layers_at_8_bits": self._at_8_bits(wide),
                 "chosen": wide is chosen,
                 "estimated": True,

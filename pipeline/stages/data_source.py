@@ -66,7 +66,7 @@ class LoadData(DataOptions, Source):
       may be running text (`.txt`, `.md`, `.raw`), a column of documents, arrays of `input_ids`, or
       conversations (`messages`, `conversations`, `prompt` with `completion`, `instruction` with
       `output`), which go through the chat template. Only the first 2 MB are read. A short text gets
-      shorter windows, which raises perplexity; 70 KB is enough. `prompt=''` keeps each line a
+      shorter windows, which raises perplexity; 75 KB is enough. `prompt=''` keeps each line a
       separate sample.
     - **Audio.** WAV, FLAC, Ogg, Opus, MP3 and AIFF clips are mixed to mono and resampled.
       `preprocess` may be `{sampling_rate: 16000}` for the raw waveform, or a function of

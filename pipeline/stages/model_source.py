@@ -86,8 +86,8 @@ class LoadModel(Source):
     [Your model and data](models-and-data.md) has the usual commands.
 
     - **Checkpoints** load strictly. Wrappers such as `state_dict`, `model` and the prefix `module.`
-      are removed. EMA weights are used if they cover the whole model, and a note says so.
-      TorchScript is refused.
+      are removed. EMA weights, under `state_dict_ema`, `model_ema` or `ema`, are used if they cover
+      the whole model, and a note says so. TorchScript is refused.
     - **Models by name.** A Hugging Face model is loaded in float32, as the class that its config
       names or that `model.factory.task` gives. Its repository's code runs only with
       `model.factory.trust_remote_code=true`. Other keys, as in `++model.factory.revision=v2`, go to
@@ -110,8 +110,13 @@ class LoadModel(Source):
       It can be compared, but not quantized, tuned, ranked or placed. Models that keep a state
       between calls are refused.
     - **Pairing.** Layers pair by `names`, then by another ONNX file's node names, the exporter's
-      module paths, their weights' names, and last by structure. Shapes are never used. An unmatched
-      layer's error counts toward the next paired layer.
+      module paths, their weights' names, and last by structure. Shapes are never used. A few
+      entries in `names` are often enough, since structure pairs the layers between them. An
+      unmatched layer's error counts toward the next paired layer.
+    - **Layers that a tool merged or split** get one row that covers all their parts, such as a conv
+      with its BatchNorm and ReLU, or a `MatMul` with its `Add`. Wrappers such as `QuantWrapper` and
+      `DataParallel` are left out of names. A language model's fused query, key and value projection
+      pairs with `q_proj`, `k_proj` and `v_proj`.
     - **A fixed batch size** in one model applies to every model of the analysis. A short last batch
       is filled with copies, which are not counted.
     - **A cut detector** is saved without its post-processing. The file takes preprocessed `images`,

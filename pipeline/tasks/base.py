@@ -88,7 +88,7 @@ class Task:
     needs_labels = True  # if false, its score and its loss take their targets from the inputs
     has_large_outputs = False  # if true, error is not measured by channel or sample, to save memory
     reruns_model = False  # whether `predict` runs the model again
-    harm = "noise"  # what `probe` predicts: the error's share of the outputs' energy
+    error_name = "noise"  # what `probe` predicts: the error's share of the outputs' energy
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them
 
     # These are set by `choose_task` and `set_up`.
@@ -150,8 +150,8 @@ class Task:
     def probe(self, outputs: Outputs, batch: Batch, draw: torch.Generator) -> tuple[Tensor, float]:
         """A random projection of the outputs to backpropagate, and a normalising total.
 
-        If g is the projection's gradient at a tensor, an error e in that tensor is predicted to do
-        the `harm` (g·e)² / total, with both parts summed over the batches.
+        If g is the projection's gradient at a tensor, an error e in that tensor is predicted to
+        cause the output error (g·e)² / total, with both parts summed over the batches.
         """
         counted = {path: outputs[path] for path in self.counted if path in outputs} or outputs
         own = {path: it.detach() for path, it in counted.items()}
@@ -160,8 +160,8 @@ class Task:
         signs = torch.randint(2, values.shape, generator=draw) * 2 - 1
         return (values * signs).sum(), float(values.detach().square().sum())
 
-    def harm_done(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
-        """Measures the harm that `probe` predicts for one batch, not divided by the total."""
+    def measure_error(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
+        """Measures the error that `probe` predicts for one batch, not divided by the total."""
         paths = [path for path in self.counted if path in expected and path in found]
         sides = ({path: side[path] for path in paths} for side in (expected, found))
         one, other = (self.ranked_outputs(side, expected, batch) for side in sides)

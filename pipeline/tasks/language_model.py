@@ -48,7 +48,7 @@ class Tokens:
 
 class LanguageModel(Task):
     name = "language_model"
-    harm = "kl"
+    error_name = "kl"
     agreement = None  # a tenth of the top tokens change in models that people ship
     has_own_rules = True
     has_large_outputs = True
@@ -121,7 +121,7 @@ class LanguageModel(Task):
         tokens = padding.dropped(logits[..., :1]).numel()
         return torch.dot(logits.float().flatten(), padding.zeroed(noise).flatten()), tokens
 
-    def harm_done(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
+    def measure_error(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
         kl = token_kl(expected[self.paths[0]], found[self.paths[0]])
         return float(Padding(batch).zeroed(kl[..., None]).sum())
 

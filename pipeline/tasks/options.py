@@ -213,7 +213,7 @@ TaskOption = Annotated[
     str | dict[str, Any],
     WrapValidator(_task),
     Called("name or code"),
-    Field(description="What the outputs mean: `auto`, or a [task](reference.md#tasks)"),
+    Field(description="What the outputs mean: `auto`, or a [task](#tasks)"),
 ]
 ScoreMetrics = Annotated[
     list[NameOrUserCode],

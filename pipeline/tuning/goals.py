@@ -52,7 +52,7 @@ class Goals:
         return max(filter(None, found), default=None)
 
     def _aims_on(self, searched: Quality) -> list[Limit | None]:
-        ship = [Limit.of("max.kl", ALLOWED_KL)] * (searched.scores.scoring.task.harm == "kl")
+        ship = [Limit.of("max.kl", ALLOWED_KL)] * (searched.scores.scoring.task.error_name == "kl")
         return [*self._aims.values()] or [None, *ship]
 
     def _excess(self, aim: Limit, quality: Quality) -> float | None:

@@ -26,7 +26,7 @@ class MixSearch(Search):
         trial = self._trials.build("start", mix.fitted(None))
         self._drop_hopeless_limits()
         most = min((it.bound for it in self._limits if it.key == "max_size_mb"), default=None)
-        self._recipes, self._harms = zip(*mix.curve(_POINTS, most), strict=True)
+        self._recipes, self._errors = zip(*mix.curve(_POINTS, most), strict=True)
         at, low, high, seen = 0, -1, len(self._recipes), list[tuple[float, float]]()
         with suppress(OutOfTimeError):
             while True:
@@ -34,8 +34,8 @@ class MixSearch(Search):
                 low, high = (low, at) if self._is_far_enough(trial) else (at, high)
                 guess = (low + high) // 2
                 if is_within and trial.quality and (excess := self._goals.excess(trial.quality)):
-                    seen.append((self._harms[at], excess))
-                    guess = self._first_under(_allowed_harm(seen))
+                    seen.append((self._errors[at], excess))
+                    guess = self._first_under(_allowed_error(seen))
                 is_enough = guess >= high or len(self._trials.all) >= _ENOUGH_TRIALS
                 if high - low == 1 or (is_enough and high < len(self._recipes)):
                     return
@@ -46,27 +46,27 @@ class MixSearch(Search):
         """The best trial, and then larger fallbacks. Each costs a pass, so it is built only on
         demand."""
         yield favourite
-        harm = self._harms[self._recipes.index(favourite.recipe)]
-        places = {self._first_under(harm * share) for share in _RESERVES}
+        error = self._errors[self._recipes.index(favourite.recipe)]
+        places = {self._first_under(error * share) for share in _RESERVES}
         with suppress(OutOfTimeError):
-            for recipe in (self._recipes[at] for at in sorted(places) if self._harms[at] < harm):
+            for recipe in (self._recipes[at] for at in sorted(places) if self._errors[at] < error):
                 if not self._is_within_limits(
                     trial := self._build("mix", recipe, is_numbered=True)
                 ):
                     return
                 yield trial
 
-    def _first_under(self, harm: float) -> int:
-        last = len(self._harms) - 1
-        return next((at for at, own in enumerate(self._harms) if own <= harm), last)
+    def _first_under(self, error: float) -> int:
+        last = len(self._errors) - 1
+        return next((at for at, own in enumerate(self._errors) if own <= error), last)
 
 
-def _allowed_harm(seen: list[tuple[float, float]]) -> float:
+def _allowed_error(seen: list[tuple[float, float]]) -> float:
     """The predicted error at which the goals would just be met. It fits a power law through the
     last two trials' predicted error and measured excess."""
-    harm, excess = seen[-1]
+    error, excess = seen[-1]
     with np.errstate(all="ignore"):
         run, rise = np.log(np.divide(seen[-1], seen[-2:][0]))
         power = np.clip(np.nan_to_num(rise / run, nan=1), 0.5, 2)
     # Aim lower after each further trial, in case the goal is approached only slowly.
-    return harm * (_AIM ** max(1, 4 * (len(seen) - 3)) / excess) ** (1 / float(power))
+    return error * (_AIM ** max(1, 4 * (len(seen) - 3)) / excess) ** (1 / float(power))

@@ -99,7 +99,7 @@ class Evaluator:
         figures["sqnr_db"] = decibels(noises[worst]) if self.are_floats else None
         found_ones = list(measurements(scores, FLOAT))
         noise = max((it.noise for it in ranked.values()), default=noises[worst])
-        if self.ranking.harm == "kl":
+        if self.ranking.error_name == "kl":
             noise = math.inf if figures["kl"] is None else figures["kl"]
         return Quality(scores, found_ones, figures, noise, _margin_db(by_sample[worst]))
 

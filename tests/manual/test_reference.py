@@ -21,9 +21,12 @@ from pipeline.stages.registry import KINDS
 from tests.manual.pages import ROOT, page
 
 
+def section(heading):
+    return page("reference").partition(f"\n{heading}\n")[2].partition("\n#")[0]
+
+
 def first_cells(heading):
-    section = page("reference").partition(f"\n{heading}\n")[2].partition("\n#")[0]
-    return set(re.findall(r"^\| `([\w.]+)`", section, re.M))
+    return set(re.findall(r"^\| `([\w.]+)`", section(heading), re.M))
 
 
 def test_the_reference_is_up_to_date():
@@ -42,9 +45,12 @@ def test_the_options_are_described_without_torch():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_option_has_a_row_under_its_kind(kind):
-    common = first_cells("## Stages") if issubclass(KINDS[kind], Analysis) else set()
+    listed = "".join(re.findall(r"^It takes these .*", section(f"### `{kind}`"), re.M))
+    shared = set(re.findall(r"`(\w+)`", listed))
+    shared |= {"models", "data"} if issubclass(KINDS[kind], Analysis) else set()
 
-    assert first_cells(f"### `{kind}`") | common == set(KINDS[kind].model_fields) - {"kind"}
+    assert shared <= first_cells("### Shared options") | first_cells("## Limits")
+    assert first_cells(f"### `{kind}`") | shared == set(KINDS[kind].model_fields) - {"kind"}
 
 
 def test_every_finding_that_the_source_raises_has_a_row_and_no_other():

@@ -91,8 +91,8 @@ def test_the_mix_is_the_best_of_all_that_fit(calibrator):
     assert len(every) == 2**8
 
     for room in range(mixer.stored_bytes(()), mixer.stored_bytes(mixer.choices), 2500):
-        best = min(mixer.harm(it) for it in every if mixer.stored_bytes(it) <= room)
-        assert mixer.harm(mixer.best_within(room)) == pytest.approx(best, rel=1e-3)
+        best = min(mixer.error(it) for it in every if mixer.stored_bytes(it) <= room)
+        assert mixer.error(mixer.best_within(room)) == pytest.approx(best, rel=1e-3)
 
 
 def test_the_layer_that_matters_gets_8_bits_first(tmp_path):

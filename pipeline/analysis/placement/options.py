@@ -29,8 +29,11 @@ class DeployDeviceOptions(AnalysisOptions):
       `replacements` builds on those before it.
     - A layer's `cause` is `limit` (it breaks a rule), `cpu_operator`, `not_requested` (it needs
       `opt_in`), `not_integrated`, `unlisted`, `beyond_opset`, `dynamic_shape`, `float_layer` (it is
-      float in a quantized model) or `quantization_form`.
-    - An operator whose shape depends on the data's values always runs on the CPU.
+      float in a quantized model) or `quantization_form`. Its `reason` says the same in words.
+    - A dynamic batch axis is fixed at `batch_size`. For a BPU, other dynamic input axes are fixed
+      at the data's lengths. On QNN and NNAPI, an operator that reads such an axis goes to the CPU,
+      while Core ML accepts most. `target.fixes_input_shapes=true` shows the result with all axes
+      fixed. An operator whose shape depends on the data's values always runs on the CPU.
     - For an ExecuTorch program with no target, the partitions are read from the file, and
       `estimate` is false. `accelerator` then means XNNPACK, and `cpu` the slower portable kernels.
     """

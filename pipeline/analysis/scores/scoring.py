@@ -47,7 +47,7 @@ class Scoring:
         # Only a batch of several samples shows an output's true rank.
         self.ranks = {path: outputs[path].ndim for path in paths if len(batch) > 1}
         self.error_metrics = [it for it in ("cosine", "mse", "l1", "kl") if it in metrics]
-        if self.task.harm == "kl" and "kl" in metrics:  # it is the task's own
+        if self.task.error_name == "kl" and "kl" in metrics:  # it is the task's own
             self.error_metrics.remove("kl")
         self.class_axis = evidence.axis_of(outputs[self.path], batch.labels)
         rows = {index: index // data.source.samples_per_row for index in data.indices}

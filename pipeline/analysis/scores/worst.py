@@ -39,11 +39,11 @@ class WorstSamples:
 
     def add(self, own: Answer, reference: Answer, expected: Outputs, found: Outputs) -> None:
         """`expected` and `found` are the outputs as the task pairs them."""
-        harms, new = self._viewer.harms(own, reference), {}
+        worse, new = self._viewer.degradations(own, reference), {}
         errors = self._errors(expected, found, own)
-        for row, (harm, (noise, error, sqnr_db)) in enumerate(zip(harms, errors, strict=True)):
-            if any(order := (*harm.order, noise, error)):
-                index, figures = own.indices[row], (harm.figures or {}) | {"sqnr_db": sqnr_db}
+        for row, (it, (noise, error, sqnr_db)) in enumerate(zip(worse, errors, strict=True)):
+            if any(order := (*it.order, noise, error)):
+                index, figures = own.indices[row], (it.figures or {}) | {"sqnr_db": sqnr_db}
                 new[row] = _Kept((*order, -index), index, figures)
         self._kept = heapq.nlargest(_KEPT, [*self._kept, *new.values()])
         for row, it in new.items():

@@ -96,7 +96,7 @@ def _with_remedy(row: AdviceRow, remedy: Remedy | None, is_estimate: bool) -> Ad
     return row
 
 
-def blame_findings(
+def layer_findings(
     subject: Subject, rows: Sequence[AdviceRow], has_calibration: bool
 ) -> Iterator[Finding]:
     """A warning for each fault that matters, and otherwise a note on the worst layer."""
@@ -123,7 +123,7 @@ def blame_findings(
             call=row.call,
             cause=row.cause,
             override=row.override,
-            message=f"quantizing only {name} {_harm(row)}{seen}: {row.evidence}",
+            message=f"quantizing only {name} {_effect(row)}{seen}: {row.evidence}",
             advice=optional + _advice(row, has_calibration, subject.recipe is not None) + rather,
         )
 
@@ -158,7 +158,7 @@ def _is_same_fault(row: AdviceRow, other: AdviceRow) -> bool:
     return is_alike or row.layer == other.layer
 
 
-def _harm(row: AdviceRow) -> str:
+def _effect(row: AdviceRow) -> str:
     if row.changed is not None:
         return f"changes {row.changed:.1%} of the outputs"
     if row.balanced_sqnr_db is None:

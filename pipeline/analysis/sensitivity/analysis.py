@@ -17,15 +17,15 @@ from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.sensitivity.advice import (
     AdviceRow,
     advice_rows,
-    blame_findings,
     caveats,
     is_alarming,
+    layer_findings,
 )
 from pipeline.analysis.sensitivity.options import SensitivityOptions
 from pipeline.analysis.sensitivity.ranking import Ranking
 from pipeline.analysis.sensitivity.sampling import representatives
 from pipeline.analysis.sensitivity.subject import Subject
-from pipeline.analysis.sensitivity.weight_advice import WeightBlame
+from pipeline.analysis.sensitivity.weight_advice import WeightAdvice
 from pipeline.analysis.sensitivity.weight_ranking import (
     WeightRanking,
     differs_in_weights,
@@ -92,18 +92,18 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     for name, model in by_weights.items():
         assert sim is not None
         weights = WeightRanking(sim, task, name, model, stream, options)
-        blame, top = WeightBlame(weights, reference_name), options.top * options.advise
-        layers += blame.rows()
-        advice += blame.advice(top)
-        findings += blame.findings(top)
+        adviser, top = WeightAdvice(weights, reference_name), options.top * options.advise
+        layers += adviser.rows()
+        advice += adviser.advice(top)
+        findings += adviser.findings(top)
         summaries[name] = {
             "method": "exact" if weights.why_exact else options.method,
             "reason": weights.why_exact,
             "outputs": task.counted,
-            **blame.summary(),
+            **adviser.summary(),
             "layer_samples": weights.data.samples,
         }
-        del weights, blame
+        del weights, adviser
     if by_weights:  # free its weights before other analyses run
         del sim
         release_memory()
@@ -131,7 +131,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
         scores = (entry.effect.metric for entry, _ in ranking.rows() if entry.effect)
         worst += errors[name].samples.rows(name, reference_name, stream, options.worst_samples)
         advice += own
-        findings += [*blame_findings(subject, own, calibration is not None), *caveats(subject)]
+        findings += [*layer_findings(subject, own, calibration is not None), *caveats(subject)]
         summaries[name] = {
             "method": "exact" if ranking.why_exact else options.method,
             "reason": ranking.why_exact,

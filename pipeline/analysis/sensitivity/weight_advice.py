@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from pipeline.analysis.sensitivity.advice import AdviceRow
-from pipeline.analysis.sensitivity.weight_ranking import Blame, WeightRanking
+from pipeline.analysis.sensitivity.weight_ranking import RankedLayer, WeightRanking
 from pipeline.core.results import Finding, Row
 from pipeline.metrics.error_sums import decibels
 from pipeline.quantize.recipe import Override
@@ -20,7 +20,7 @@ _LARGE_SHARE, _TIMES_USUAL = 1 / 3, 10
 _CANCELLED = "the changes to the weights cancel each other out, so they are not rounding error"
 
 
-class WeightBlame:
+class WeightAdvice:
     """Turns a WeightRanking into rows and findings.
 
     If the layers' errors add up to far more than the whole model's, no layer gets a figure.
@@ -28,9 +28,10 @@ class WeightBlame:
 
     def __init__(self, ranking: WeightRanking, reference: str) -> None:
         self._ranking, self._name, self._reference = ranking, ranking.name, reference
-        self._is_kl, self._harmful = ranking.task.harm == "kl", _HARMFUL[ranking.task.harm]
-        self._changed = [it for it in ranking.layers if it.harm]
-        self._sum, whole = sum(it.harm or 0 for it in self._changed), ranking.whole
+        self._is_kl = ranking.task.error_name == "kl"
+        self._harmful = _HARMFUL[ranking.task.error_name]
+        self._changed = [it for it in ranking.layers if it.error]
+        self._sum, whole = sum(it.error or 0 for it in self._changed), ranking.whole
         largest = max((it.measured or 0 for it in self._changed), default=0)
         beyond = (self._sum if whole < _SATURATED else largest) > _FAR * whole
         self._cancels = beyond and self._sum > self._harmful / 5
@@ -44,7 +45,7 @@ class WeightBlame:
     def rows(self) -> Iterator[Row]:
         for it in self._ranking.layers:
             if self._cancels:
-                it = Blame(it.op, it.layer, it.position, bits=it.bits, reason=_CANCELLED)
+                it = RankedLayer(it.op, it.layer, it.position, bits=it.bits, reason=_CANCELLED)
             states = {None: "not_measured", 0.0: "identical", math.inf: "nonfinite"}
             yield {
                 "model": self._name,
@@ -57,8 +58,8 @@ class WeightBlame:
                 **({"predicted_kl": it.predicted, "kl": it.measured} if self._is_kl else {}),
                 "sqnr_db": self._decibels(it),
                 "exact": it.measured is not None or it.is_same,
-                "state": states.get(it.harm, "ok"),
-                "error_share": it.harm and it.harm / self._sum,
+                "state": states.get(it.error, "ok"),
+                "error_share": it.error and it.error / self._sum,
                 "reason": it.reason,
                 "samples": self._ranking.data.samples,
             }
@@ -91,22 +92,22 @@ class WeightBlame:
                 **self._names(it),
                 cause=row.cause,
                 override=row.override,
-                message=f"quantizing only {it.layer} gives {self._text(it.harm)}: {row.evidence}",
+                message=f"quantizing only {it.layer} gives {self._text(it.error)}: {row.evidence}",
                 advice=advice,
             )
 
-    def _worst(self, top: int) -> list[Blame]:
+    def _worst(self, top: int) -> list[RankedLayer]:
         return [it for it in self._changed if it.measured is not None and not self._cancels][:top]
 
-    def _stands_out(self, layer: Blame) -> bool:
-        harm, others = layer.harm or 0, [it.harm or 0 for it in self._changed if it is not layer]
+    def _stands_out(self, layer: RankedLayer) -> bool:
+        error, others = layer.error or 0, [it.error or 0 for it in self._changed if it is not layer]
         if _is_wrong(layer):
-            return harm >= self._harmful / 5
-        is_large = harm >= max(self._harmful, _LARGE_SHARE * min(self._sum, _SATURATED))
-        return is_large and harm >= _TIMES_USUAL * median(others or [0])
+            return error >= self._harmful / 5
+        is_large = error >= max(self._harmful, _LARGE_SHARE * min(self._sum, _SATURATED))
+        return is_large and error >= _TIMES_USUAL * median(others or [0])
 
-    def _advice(self, it: Blame) -> AdviceRow:
-        share, decibel = (it.harm or 0) / self._sum, self._decibels(it)
+    def _advice(self, it: RankedLayer) -> AdviceRow:
+        share, decibel = (it.error or 0) / self._sum, self._decibels(it)
         cause, evidence = "weight_rounding", f"that is {share:.0%} of all layers' error"
         if _is_wrong(it):
             far = f"are {it.steps:.1f} quantization steps from the float ones" if it.steps else ""
@@ -153,15 +154,17 @@ class WeightBlame:
                 "models differ.",
             )
 
-    def _names(self, it: Blame) -> Row:
+    def _names(self, it: RankedLayer) -> Row:
         return {"layer": it.layer, "covers": [it.layer], "call": it.op.members[0].call}
 
-    def _decibels(self, it: Blame) -> float | None:
-        return None if self._is_kl or it.harm is None else decibels(it.harm)
+    def _decibels(self, it: RankedLayer) -> float | None:
+        return None if self._is_kl or it.error is None else decibels(it.error)
 
-    def _text(self, harm: float | None) -> str:
-        return f"a KL of {harm:.3g}" if self._is_kl else f"an SQNR of {decibels(harm or 0):.1f} dB"
+    def _text(self, error: float | None) -> str:
+        return (
+            f"a KL of {error:.3g}" if self._is_kl else f"an SQNR of {decibels(error or 0):.1f} dB"
+        )
 
 
-def _is_wrong(layer: Blame) -> bool:
-    return layer.harm == math.inf or (layer.steps or 0) > _WRONG_STEPS
+def _is_wrong(layer: RankedLayer) -> bool:
+    return layer.error == math.inf or (layer.steps or 0) > _WRONG_STEPS

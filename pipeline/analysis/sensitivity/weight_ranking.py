@@ -36,7 +36,7 @@ _AUTO_MACS, _AUTO_SAMPLES = 1.5e11, 2  # 2 windows of 512 tokens for 135M parame
 
 
 @dataclass(eq=False)
-class Blame:
+class RankedLayer:
     """One layer's figures. Errors are in the task's measure, with only this layer's weights
     changed."""
 
@@ -51,7 +51,7 @@ class Blame:
     reason: str | None = None  # why it has no figure
 
     @property
-    def harm(self) -> float | None:
+    def error(self) -> float | None:
         known = self.predicted if self.measured is None else self.measured
         return math.inf if known is not None and math.isnan(known) else known
 
@@ -63,8 +63,8 @@ def differs_in_weights(model: Model, batch: Batch, task: Task) -> bool:
     if isinstance(model, OnnxModel):
         rounds = any(ops.is_quantizer(node) for node, _ in nodes.data_nodes(model.graph))
         has_table = any(node.op_type == "GatherBlockQuantized" for node in model.graph)
-        return is_float or ((task.harm == "kl" or has_table) and not rounds)
-    if is_float or (model.keeps_modules and task.harm == "kl"):
+        return is_float or ((task.error_name == "kl" or has_table) and not rounds)
+    if is_float or (model.keeps_modules and task.error_name == "kl"):
         return True
     return model.keeps_modules and all(it.part == "weights" for it in model.quantizers(batch))
 
@@ -91,14 +91,16 @@ class WeightRanking:
     ) -> None:
         self._sim, self.task, self.name, self.model = sim, task, name, model
         self._pairs = pairs = WeightPairs(sim, task.evidence.model, model)
-        self.layers = [Blame(*it, at) for at, it in enumerate(pairs.names.items())]
+        self.layers = [RankedLayer(*it, at) for at, it in enumerate(pairs.names.items())]
         if all(self._difference(it) is None for it in self.layers):
             raise InputError(
                 f"{name} is not quantized: none of its linear layers or embeddings differs from "
                 "the float model's. List the float model first, and then a quantized form of it."
             )
         # Each token of a language model acts as a probe, and its logits are too large to batch.
-        data, probes = (data.with_batch_size(1), 1) if task.harm == "kl" else (data, options.probes)
+        data, probes = (
+            (data.with_batch_size(1), 1) if task.error_name == "kl" else (data, options.probes)
+        )
         self._shapes = shapes_of(sim, data.first().resized(1))
         count = self._affordable() if options.max_samples == "auto" else options.max_samples
         count = min(count or data.samples, data.samples)
@@ -106,14 +108,14 @@ class WeightRanking:
         blind = self._predict(list(self.data) * probes)
         self.why_exact = f"no gradient passes {min(blind)}" if blind else None
         is_exact = blind or options.method == "exact"
-        changed = [it for it in self._sorted() if it.harm is not None and not it.is_same]
+        changed = [it for it in self._sorted() if it.error is not None and not it.is_same]
         for it in changed if blind else ():
             it.predicted = None
         self.whole = self._measure(changed if is_exact else changed[: options.top])
         self.layers = self._sorted()
 
-    def _sorted(self) -> list[Blame]:
-        return sorted(self.layers, key=lambda it: 1 if it.harm is None else -it.harm)
+    def _sorted(self) -> list[RankedLayer]:
+        return sorted(self.layers, key=lambda it: 1 if it.error is None else -it.error)
 
     def _affordable(self) -> int:
         linears = (it.op for it in self.layers if it.op.operands)
@@ -123,7 +125,7 @@ class WeightRanking:
         )
         return max(int(_AUTO_MACS / max(macs, 1)), _AUTO_SAMPLES)
 
-    def _difference(self, layer: Blame) -> Tensor | None:
+    def _difference(self, layer: RankedLayer) -> Tensor | None:
         """The other model's weights minus the float ones, or None. It also fills in `layer`'s
         facts."""
         op, own = layer.op, matrix_of(self._sim, layer.op)
@@ -158,13 +160,13 @@ class WeightRanking:
                         sums[op] += float((difference[rows] * gradients).sum(1).square().sum())
                 del signals  # before the next batch's are made
         self._total = sum(sweep.totals.values()) or math.nan
-        for op, harm in sums.items():
-            layers[op].predicted = harm / self._total
+        for op, error in sums.items():
+            layers[op].predicted = error / self._total
         self._total *= len(self.data.batches) / len(batches)
         return sweep.underivable
 
     @torch.no_grad()
-    def _measure(self, layers: Sequence[Blame]) -> float:
+    def _measure(self, layers: Sequence[RankedLayer]) -> float:
         """Measures each layer alone, rerunning the model from there. Returns the whole model's
         error."""
         sim, task, whole = self._sim, self.task, 0.0
@@ -175,12 +177,12 @@ class WeightRanking:
             outputs = self.model.run(batch)
             if len(outputs) == 1 or task.paths[0] not in outputs:
                 outputs = {task.paths[0]: next(iter(outputs.values()))}
-            whole += task.harm_done(start.outputs, outputs, batch) / self._total
+            whole += task.measure_error(start.outputs, outputs, batch) / self._total
             for it, name in names.items():
                 values = self._pairs.matrix(it.op).values  # type: ignore[union-attr]
                 values = values.T if it.op.product and it.op.product.inputs_first else values
                 outputs = start.outputs_with({name: values.to(sim.constants[name].dtype)})
-                harm = task.harm_done(start.outputs, outputs, batch) / self._total
-                it.measured = (it.measured or 0.0) + harm
+                error = task.measure_error(start.outputs, outputs, batch) / self._total
+                it.measured = (it.measured or 0.0) + error
             del start, outputs
         return whole

@@ -59,7 +59,7 @@ class WindowSource(Source):
         if len(tokens) < least * length:
             raise InputError(
                 f"{name} gives {len(tokens):,} tokens, but at least {least * length} are needed. "
-                "Give a longer text: about 70 KB is enough."
+                "Give a longer text: about 75 KB is enough."
             )
         if (known := getattr(reading.facts.config, "vocab_size", None)) and tokens.max() >= known:
             raise InputError(

@@ -27,11 +27,11 @@ from pipeline.quantize.sweep import Block, Signal, Sweep
 
 @dataclass
 class Rounding:
-    """One quantized tensor. `harm` is the task's error with only this tensor quantized."""
+    """One quantized tensor. `error` is the task's error with only this tensor quantized."""
 
     blocks: Blocks
-    harm: float = 0.0
-    plain_harm: float = 0.0  # with min-max scales and the nearest levels
+    error: float = 0.0
+    plain_error: float = 0.0  # with min-max scales and the nearest levels
 
 
 def round_blocks(encodings: Encodings, statistics: Statistics) -> None:
@@ -78,7 +78,7 @@ class _Survey:
         total = sum(sweep.totals[number] for number in judge) or 1.0
         statistics.underivable |= sweep.underivable
         for it in self._found.values():
-            it.harm, it.plain_harm = it.harm / total, it.plain_harm / total
+            it.error, it.plain_error = it.error / total, it.plain_error / total
         return self._found
 
     def _visit(self, block: Block, fit: range, judge: range) -> None:
@@ -97,14 +97,14 @@ class _Survey:
                 tried = [
                     it for own in self._layers[op] for it in rivals.get(own) or [self._found[own]]
                 ]
-                harms = _harms(matrix_of(self._sim, op), [it.blocks for it in tried], signal)
-                for it, harm in zip(tried, harms, strict=True):
-                    it.harm, it.plain_harm = it.harm + harm, it.plain_harm + harm
+                errors = _errors(matrix_of(self._sim, op), [it.blocks for it in tried], signal)
+                for it, error in zip(tried, errors, strict=True):
+                    it.error, it.plain_error = it.error + error, it.plain_error + error
         for layer, (plain, *others) in rivals.items():
-            best = min([*others, plain], key=lambda it: it.harm)
+            best = min([*others, plain], key=lambda it: it.error)
             levels = self._places.pop(layer).copy_(best.blocks.levels.flatten())
             blocks = replace(best.blocks, levels=levels.view(best.blocks.levels.shape))
-            self._found[layer] = Rounding(blocks, best.harm, plain.harm)
+            self._found[layer] = Rounding(blocks, best.error, plain.error)
 
 
 def _moments(
@@ -135,7 +135,7 @@ def _moments(
     return found
 
 
-def _harms(matrix: Tensor, tried: Sequence[Blocks], signal: Signal) -> list[float]:
+def _errors(matrix: Tensor, tried: Sequence[Blocks], signal: Signal) -> list[float]:
     found = [0.0] * len(tried)
     if signal.inputs.is_floating_point():
         at_inputs, errors = signal.gradients @ matrix, (b.input_error(signal.inputs) for b in tried)

@@ -21,7 +21,12 @@ A report's data is its `manifest.json`, and a `result.json` for each stage that 
 carry `schema`, now {SCHEMA}. Every release reads all earlier formats. A format can gain new
 fields, so ignore those that you do not know. NaN and infinity are stored as null. A result's
 `shown_samples` are in `shown_samples.json`. Each table is also a CSV file, in which null is an
-empty cell. `python -m pipeline.report schema manifest` (or `result`) prints the JSON Schema."""
+empty cell, and text that a spreadsheet would run as a formula starts with an apostrophe.
+`quantscope report schema manifest` (or `result`) prints the JSON Schema.
+
+The summary of a stage that scores has `task`, `task_reason` and `task_settings`. `sweep.json` has
+the format of a result. Its table names the task's `score`, and gives `score_low`, `score_high`,
+`score_reference_value`, `score_drop` with its interval, and `score_change` in words."""
 
 
 def _or_null(kind: str, **more: Any) -> dict[str, Any]:

@@ -114,7 +114,7 @@ class Writer:
         path = self.folder / LOG_FILE
         with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as log:
             log.write(redaction.redact("".join(traceback.format_exception(error))))
-        remedy = f"{LOG_FILE} has the traceback, and `python -m pipeline.report render` tries again"
+        remedy = f"{LOG_FILE} has the traceback, and `quantscope report render` tries again"
         self.give_up(ReportError(f"the report could not be drawn: {describe(error)}. {remedy}."))
 
 

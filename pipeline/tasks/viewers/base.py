@@ -23,7 +23,7 @@ _WITH_SYNONYMS = 1000  # from this many classes on, names list synonyms, as Imag
 _MOST_CHARS = 1200  # of one text
 
 
-class Harm(NamedTuple):
+class Degradation(NamedTuple):
     """How much worse a model does on one sample than the reference."""
 
     order: tuple[float, ...] = ()  # the sort key. Greater is worse, and the SQNR breaks ties
@@ -35,7 +35,7 @@ class Harm(NamedTuple):
 class Viewer:
     """Ranks and shows samples. A task names its subclass in `Task.viewer`.
 
-    Without `show_samples`, only `harms` is called.
+    Without `show_samples`, only `degradations` is called.
     """
 
     task: Task
@@ -43,8 +43,8 @@ class Viewer:
     model: str
     _names: dict[int, dict[int, str]] = field(default_factory=dict)
 
-    def harms(self, own: Answer, reference: Answer) -> Iterable[Harm]:
-        """A `Harm` for each sample of the batch."""
+    def degradations(self, own: Answer, reference: Answer) -> Iterable[Degradation]:
+        """A `Degradation` for each sample of the batch."""
         count = len(own.batch)
         for metric in self.task.metrics:
             targets = self.task.targets(own.batch) if metric.needs_labels else reference.predictions
@@ -56,10 +56,12 @@ class Viewer:
                 sign = 1 if metric.higher_is_better else -1
                 drops = (sign * (old - new) for old, new in zip(before, values, strict=True))
                 return [
-                    Harm((0.0 if math.isnan(drop) else drop,), {metric.name: value, "drop": drop})
+                    Degradation(
+                        (0.0 if math.isnan(drop) else drop,), {metric.name: value, "drop": drop}
+                    )
                     for drop, value in zip(drops, values, strict=True)
                 ]
-        return [Harm()] * count
+        return [Degradation()] * count
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         """Shows one sample of the batch, with its label and both models' answers."""

@@ -14,7 +14,7 @@ from pipeline.tasks.base import Answer
 from pipeline.tasks.detection.agreement import agreement_counts, answered
 from pipeline.tasks.detection.task import Detection
 from pipeline.tasks.viewers import pictures
-from pipeline.tasks.viewers.base import LABEL, MOST_LINES, Harm, Viewer, capped, line
+from pipeline.tasks.viewers.base import LABEL, MOST_LINES, Degradation, Viewer, capped, line
 
 _MOST_DRAWN = 40
 
@@ -22,12 +22,12 @@ _MOST_DRAWN = 40
 class Boxes(Viewer):
     task: Detection
 
-    def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
+    def degradations(self, own: Answer, reference: Answer) -> Iterator[Degradation]:
         for pair in zip(own.predictions, reference.predictions, strict=True):
             found, expected, old, kept = agreement_counts(*pair, self.task.threshold)
             lost, added = expected - kept, found - old
             figures = {"lost_boxes": lost, "added_boxes": added, "reference_boxes": expected}
-            yield Harm((lost + added, lost), figures)
+            yield Degradation((lost + added, lost), figures)
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         under, names = self._under(own, row), self.task.class_names

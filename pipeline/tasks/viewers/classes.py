@@ -12,7 +12,7 @@ from pipeline.core.results import Panel, Span
 from pipeline.tasks.base import Answer
 from pipeline.tasks.classification import Classification
 from pipeline.tasks.viewers import pictures
-from pipeline.tasks.viewers.base import LABEL, MOST_LINES, Harm, Viewer, capped, line
+from pipeline.tasks.viewers.base import LABEL, MOST_LINES, Degradation, Viewer, capped, line
 
 _RUNNERS_UP = 2
 _MOST_TOKENS = 200
@@ -36,9 +36,9 @@ class Classes(Viewer):
 
     task: Classification
 
-    def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
+    def degradations(self, own: Answer, reference: Answer) -> Iterator[Degradation]:
         if (found := self._places(own, reference)) is None:
-            yield from [Harm()] * len(own.batch)
+            yield from [Degradation()] * len(own.batch)
             return
         now, before, labels, counted = found
         changed = (now != before) & counted
@@ -47,7 +47,7 @@ class Classes(Viewer):
             lost = changed & (before == labels) & (labels >= 0)
             counts = {"lost_predictions": lost.flatten(1).sum(1).tolist(), **counts}
         for own_counts in zip(*counts.values(), strict=True):
-            yield Harm(own_counts, dict(zip(counts, own_counts, strict=True)))
+            yield Degradation(own_counts, dict(zip(counts, own_counts, strict=True)))
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         if (found := self._places(own, reference)) is None:
@@ -164,8 +164,8 @@ class Classes(Viewer):
             yield Panel(title=side.title, picture=pictures.encoded(picture), lines=lines)
         share = f"{changed[place].float().mean():.1%} of the pixels"
         share += f", in slice {place}" * (len(changed) > 1)
-        picture = pictures.with_mask(under, changed[place].long(), {1: pictures.HARM}, 1.0)
-        lines = [line(share, False, pictures.HARM)]
+        picture = pictures.with_mask(under, changed[place].long(), {1: pictures.CHANGED}, 1.0)
+        lines = [line(share, False, pictures.CHANGED)]
         yield Panel(title="changed", picture=pictures.encoded(picture), lines=lines)
 
 

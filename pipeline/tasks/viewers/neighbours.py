@@ -11,16 +11,16 @@ from pipeline.tasks.base import Answer, Scorer
 from pipeline.tasks.embedding.closeness import cosines
 from pipeline.tasks.embedding.scorer import EmbeddingScorer
 from pipeline.tasks.viewers import pictures
-from pipeline.tasks.viewers.base import Harm, Viewer, line
+from pipeline.tasks.viewers.base import Degradation, Viewer, line
 
 _TILE, _TILES_IN_A_ROW = 120, 3
 _MOST_CHARS = 200
 
 
 class Neighbours(Viewer):
-    def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
+    def degradations(self, own: Answer, reference: Answer) -> Iterator[Degradation]:
         for cosine in cosines(own.predictions, reference.predictions).tolist():
-            yield Harm((1 - cosine,), {"cosine": cosine})
+            yield Degradation((1 - cosine,), {"cosine": cosine})
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         return self.inputs(own, row)

@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 from torch import Tensor
 
 SIDE = 360  # the longer side of a thumbnail, in pixels
-HARM = "#ff00c8"  # marks changed pixels, since few photos have this colour
+CHANGED = "#ff00c8"  # marks changed pixels, since few photos have this colour
 LEAST_SIDE = 8  # a tensor with a shorter side is not shown as an image
 _GOLDEN = 0.618034  # as a step in hue, it keeps neighbouring classes apart
 

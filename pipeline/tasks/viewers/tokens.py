@@ -8,17 +8,17 @@ from pipeline.core.results import Panel
 from pipeline.data.text.causal import tokenizing_of
 from pipeline.tasks.base import Answer
 from pipeline.tasks.language_model import divergences
-from pipeline.tasks.viewers.base import Harm, Viewer, line
+from pipeline.tasks.viewers.base import Degradation, Viewer, line
 
 _SHOWN, _CONTEXT = 3, 12  # tokens
 
 
 class WorstTokens(Viewer):
-    def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
+    def degradations(self, own: Answer, reference: Answer) -> Iterator[Degradation]:
         for row, is_real in zip(divergences(own, reference), own.predictions.is_real, strict=True):
             kl, (worst, position) = float(row[is_real].mean()), row.where(is_real, 0).max(0)
             figures = {"kl": kl, "worst_kl": float(worst), "worst_position": int(position)}
-            yield Harm((kl if kl == kl else float("inf"),), figures)
+            yield Degradation((kl if kl == kl else float("inf"),), figures)
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         """A panel for each of the worst positions: the text, and the next token by each model."""

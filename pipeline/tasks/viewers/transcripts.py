@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from pipeline.core.results import Panel, Span
 from pipeline.tasks.base import Answer
 from pipeline.tasks.speech.words import compared_words, word_errors
-from pipeline.tasks.viewers.base import LABEL, Harm, Viewer, line
+from pipeline.tasks.viewers.base import LABEL, Degradation, Viewer, line
 
 _MOST_WORDS = 300
 
@@ -16,14 +16,14 @@ _MOST_WORDS = 300
 class Transcripts(Viewer):
     """Ranks clips by the word errors that the model adds, and then by the words that changed."""
 
-    def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
+    def degradations(self, own: Answer, reference: Answer) -> Iterator[Degradation]:
         changed = word_errors(own.predictions, reference.predictions).tolist()
         labels = self.task.targets(own.batch)
         errors = [word_errors(it.predictions, labels)[:, 0] for it in (own, reference) if labels]
         for row, (count, words) in enumerate(changed):
             rise = {"added_errors": int(errors[0][row] - errors[1][row])} if errors else {}
             figures = rise | {"changed_words": count, "reference_words": words}
-            yield Harm((max([0, *rise.values()]), count), figures)
+            yield Degradation((max([0, *rise.values()]), count), figures)
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         """The transcripts, in the normalised form in which they are compared."""

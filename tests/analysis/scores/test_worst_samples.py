@@ -180,9 +180,9 @@ def test_words_that_differ_are_marked():
     )
     viewer = Transcripts(task, "float", "int8")
 
-    (harm,) = viewer.harms(own, reference)
+    (degradation,) = viewer.degradations(own, reference)
 
-    assert harm.figures == {"added_errors": 2, "changed_words": 2, "reference_words": 6}
+    assert degradation.figures == {"added_errors": 2, "changed_words": 2, "reference_words": 6}
     assert texts(SimpleNamespace(panels=viewer.panels(own, reference, 0))) == {
         "label": ["the *cat* sat *on a* mat"],
         "float": ["the *cat* sat *on* the mat"],
