@@ -25,6 +25,9 @@ class Tune(TuneOptions, Stage):
     - Speed is measured on this CPU, and says nothing about an accelerator.
     - The tables `goals`, `frontier`, `scores`, `metrics` and `outputs` are measured on `holdout`.
       `trials` has every recipe that was tried, measured on `data`. The summary has `goals_met`.
+    - The trial `start` is your recipe, and `post-training` adds the default's algorithms to it.
+      Each `price N` has another `activations.noise_for_time`, each `mixed precision N` leaves more
+      or fewer layers in float, and each `mix N` is another mix of 4 and 8 bits.
     """
 
     takes: ClassVar = {"model": Product.FLOAT | Product.DEPLOYED} | dict.fromkeys(
