@@ -35,8 +35,8 @@ def opened(browser: Browser, file: Path) -> tuple[float, ...]:
         loaded = time.perf_counter() - start
         page.evaluate("async () => { table.scrollIntoView(); await nextFrame(); }")
         sorting = page.evaluate(
-            "async () => { const start = performance.now(); sortBy(headings[3]); await nextFrame();"
-            " return (performance.now() - start) / 1000; }"
+            "async () => { const start = performance.now(); headings[3].click();"
+            " await nextFrame(); return (performance.now() - start) / 1000; }"
         )
         paint, table = (page.evaluate(SECONDS_AT, at) for at in ("first-contentful-paint", "table"))
         return paint, table, loaded, sorting

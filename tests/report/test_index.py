@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from pipeline import Finding, Result
 from pipeline.report.__main__ import main
 from pipeline.report.index import page as index
 from pipeline.report.index.headlines import MEMO_FILE, read_headlines
@@ -237,3 +238,13 @@ def test_render_writes_the_index_of_an_output_root_afresh(add, tmp_path, capsys)
     assert "12.5 dB" in (tmp_path / "index.html").read_text(encoding="utf-8")
     assert main(["render", str(result.parent)]) == 1
     assert "manifest.json" in capsys.readouterr().err
+
+
+def test_a_job_whose_device_is_absent_is_skipped(tmp_path):
+    absent = Finding(code="device_absent", severity="warning", message="no GPU")
+    jobs = {"device=cpu": {}, "device=cuda": {"timing": Result(kind="latency", findings=[absent])}}
+    write_sweep(tmp_path / "mine" / "v0001", jobs)
+
+    found = rows(tmp_path)
+
+    assert (found["job 0"][0], found["job 1"][0]) == ("ok", "skipped")

@@ -89,6 +89,14 @@ def with_more_samples(report: Report, stage: str, used: int, wanted: int) -> str
     return rerun(report, f"++stages.{loader}.limit={wanted}") if limit == used else None
 
 
+def with_layer_errors(report: Report, stage: str, *models: str) -> str:
+    """Adds a stage that compares the layers of two models, on the data that `stage` read."""
+    needs, kinds = report.manifest.needs.get(stage, ()), report.manifest.kinds
+    data = next((it for it in needs if kinds.get(it) == "load_data"), None)
+    added = {"kind": "featuremap_similarity", "models": list(models), "data": data}
+    return rerun(report, setting("++stages.lost_where", added))
+
+
 def setting(key: str, value: Any) -> str:
     return f"{key}={_in_hydras_grammar(value)}"
 

@@ -233,16 +233,10 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> Step:
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
         codes = ("runtime_mismatch", "fusion_changes_output", "nonfinite", "divergence")
-        fix = _remedy(report, _about(found, path, codes)) or _compare_layers(report, *step)
+        command = commands.with_layer_errors(report, step[1].stage, *(it.model for it in step))
+        compare = Step("Compare the layers before and after it:", command)
+        fix = _remedy(report, _about(found, path, codes)) or compare
     return fix.after(f"Stage {stage} lost the most: {_change(*step)}.")
-
-
-def _compare_layers(report: Report, before: Figures, after: Figures) -> Step:
-    needs, kinds = report.manifest.needs.get(after.stage, ()), report.manifest.kinds
-    data = next((it for it in needs if kinds.get(it) == "load_data"), None)
-    stage = {"kind": "featuremap_similarity", "models": [before.model, after.model], "data": data}
-    command = rerun(report, commands.setting("++stages.lost_where", stage))
-    return Step("Compare the layers before and after it:", command)
 
 
 def _more_bits(report: Report, quality: Figures) -> Step:

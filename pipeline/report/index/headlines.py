@@ -15,11 +15,12 @@ from pipeline.report.decisions.figures import Figures, figures_of, first, model_
 from pipeline.report.store import atomic, origins, versions
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import Manifest
+from pipeline.report.views.summary_table import job_status
 
 MEMO_FILE = ".index.json"
 # The standard measurements that the index shows. It also shows every task metric and user metric.
 SHOWN = ("accuracy", "agreement", "sqnr_db", "speedup", "file_bytes", "size_bytes", "partitions")
-_MEMO_LAYOUT = 5  # raise this when headlines are computed differently, to discard old memos
+_MEMO_LAYOUT = 6  # raise this when headlines are computed differently, to discard old memos
 # These stages' tables are most of a report's size, and hold no figure that the index shows.
 _NOT_READ = (
     *("featuremap_similarity", "featuremap_stats", "check_quantizers", "compare_weights"),
@@ -37,6 +38,7 @@ class Headline(BaseModel):
     commit: str | None = None
     dirty: bool | None = None
     gate_failed: bool = False
+    is_skipped: bool = False  # a job whose device or runtime is absent
     has_page: bool = False
     model: str | None = None
     figures: list[Figures] = Field(default_factory=list)
@@ -47,7 +49,9 @@ class Headline(BaseModel):
 
     @property
     def state(self) -> str:
-        return "gate failed" if self.status == "ok" and self.gate_failed else self.status
+        if self.status == "ok" and self.gate_failed:
+            return "gate failed"
+        return "skipped" if self.is_skipped else self.status
 
     @property
     def task(self) -> str | None:
@@ -137,6 +141,7 @@ def _headline(report: store.Report) -> Headline:
         commit=git.get("commit"),
         dirty=git.get("dirty"),
         gate_failed=bool(manifest.failed_gates),
+        is_skipped=report.is_job and job_status(report, manifest.status) == "skipped",
         has_page=(report.folder / "index.html").is_file(),
         model=model,
         figures=figures,

@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.browser import find_chromium, find_firefox
 
+LAPTOP = {"width": 1366, "height": 768}
+RESET = "history.replaceState({}, '', '#'); address.set({}); scrollTo(0, 0)"
 # Firefox resolves no names, so its telemetry, updates and other services can reach nothing.
 FIREFOX_PREFERENCES = {
     "network.dns.disabled": True,
@@ -39,7 +41,7 @@ def tab(request):
     options = firefox if request.param == "firefox" else {}
     with sync_playwright() as playwright:
         browser = getattr(playwright, request.param).launch(executable_path=program, **options)
-        page = browser.new_page(offline=True)
+        page = browser.new_page(offline=True, viewport=LAPTOP)
         page.set_default_timeout(60_000)
         yield page
         browser.close()
@@ -48,7 +50,6 @@ def tab(request):
 @pytest.fixture
 def visit(tab):
     faults, allowed = [], set()
-    is_firefox = tab.context.browser.browser_type.name == "firefox"
 
     def requested(request):
         if request.url.partition("#")[0] not in allowed and not request.url.startswith("data:"):
@@ -61,18 +62,19 @@ def visit(tab):
         "request": requested,
     }
 
-    def visit(file, loads=(), address="", viewport=None, color_scheme="light", media="screen"):
+    def visit(file, loads=(), address="", viewport=LAPTOP):
         """`loads` are the other files that the test may open, and `address` is a #fragment."""
         allowed.update(path.resolve().as_uri() for path in (file, *loads))
-        tab.goto("about:blank")
-        tab.set_viewport_size(viewport or {"width": 1280, "height": 720})
-        if not is_firefox:
-            tab.emulate_media(color_scheme=color_scheme, media=media)
-        elif (color_scheme, media) != ("light", "screen"):
-            pytest.skip("Firefox cannot be switched to dark mode or print over WebDriver BiDi")
+        if tab.viewport_size != viewport:
+            tab.set_viewport_size(viewport)
+        if tab.url.partition("#")[0] == file.as_uri():
+            if not address:  # the address holds all of the page's state, so this resets the page
+                tab.evaluate(RESET)
+                return tab
+            tab.goto("about:blank")  # or else only the fragment would change, with no load
         tab.goto(file.as_uri() + address)
         if tab.locator("script").count():
-            tab.wait_for_selector("body[data-address=shown]")
+            tab.wait_for_selector("body[data-address=shown]", state="attached")
         return tab
 
     for event, listener in listeners.items():

@@ -10,7 +10,7 @@ from pipeline.report.views.page.charts import Axis, Mark, Panel
 from pipeline.report.views.page.layer_charts import error_charts
 from pipeline.report.views.page.layers import joined_layers
 from pipeline.report.views.page.model_charts import frontier_charts, latency_charts
-from tests.report.made_up import FORMAT_1, in_memory, latency, timing
+from tests.report.made_up import FORMAT_1, drift, in_memory, latency, timing
 
 
 def labels(axis):
@@ -24,6 +24,7 @@ def labels(axis):
         (Axis("", 0.005, 2000, is_log=True), ["0.01", "1", "100"]),
         (Axis("", 21, 29, is_log=True), ["22", "24", "26", "28"]),
         (Axis("", 0.9705, 0.979, unit="%"), ["97.2%", "97.4%", "97.6%", "97.8%"]),
+        (Axis.spanning("", [0.99], unit="%"), ["94%", "96%", "98%", "100%"]),
         (Axis("", -0.25, 0.15), ["-0.2", "-0.1", "0", "0.1"]),
         (Axis("", 0.5, 2.5, is_whole=True), ["1", "2"]),
     ],
@@ -56,6 +57,20 @@ def test_the_error_chart_has_the_stored_figures_and_leads_to_each_layer():
     line, *points = (it for it in chart.panels[0].marks if it.style.name.startswith("calib"))
     assert line.y == expected
     assert sorted((it.layer, it.y[0]) for it in points) == list(zip(line.x, expected, strict=True))
+
+
+def test_the_error_chart_names_a_layer_with_nan_and_draws_nothing_there():
+    result = drift({"a": (40, 40), "b": (30, 30), "c": (20, 20), "d": (10, 10)})
+    rows = result.tables["layers"]
+    rows.insert(2, rows[1] | {"state": "nonfinite", "sqnr_db": None})  # a second output of b
+    report = in_memory({"drift": result})
+
+    (chart,) = error_charts(report, joined_layers(report))
+
+    marks = chart.panels[0].marks
+    assert [(it.x, it.y) for it in marks if it.shape == "line"] == [([1], [40]), ([3, 4], [20, 10])]
+    assert {it.layer for it in marks if it.shape == "point"} == {1, 3, 4}
+    assert "NaN or infinity in 1 layer, first in b." in chart.caption
 
 
 def test_a_box_holds_the_middle_half_of_the_calls():

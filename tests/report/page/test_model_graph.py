@@ -153,3 +153,13 @@ def test_without_the_layout_package_the_page_names_the_extra(monkeypatch, tmp_pa
     page = (tmp_path / "index.html").read_text(encoding="utf-8")
     assert 'id="no-graph"' in page and 'id="model-graph"' not in page
     assert 'href="#stage-drift"' in page
+    assert 'id="add-errors"' not in page
+
+
+def test_a_run_that_scored_only_the_outputs_gives_the_command_for_each_layers_error(tmp_path):
+    manifest = {"needs": {"scores": ["float", "onnx", "samples"]}}
+
+    write_pages(read_report(made_up.write(tmp_path, manifest=manifest)))
+
+    added = "{kind:featuremap_similarity,models:[float,onnx],data:samples}"
+    assert added in (tmp_path / "index.html").read_text(encoding="utf-8")

@@ -81,10 +81,6 @@ function showLayer(row) {
   });
 }
 
-function revealLayer(number) {
-  goTo(`layer-${number}`);
-}
-
 address.watch(() => {
   if (filter.value !== address.get("filter")) filter.value = address.get("filter");
   choice.value = address.get("only");

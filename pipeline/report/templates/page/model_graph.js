@@ -5,7 +5,7 @@
   const choices = [...graph.querySelectorAll("[name=colour]")];
   const unfolded = () => modules.filter(it => it.open).map(it => it.dataset.module).join(".") || "none";
   const atFirst = unfolded();
-  const remember = () => address.set({unfolded: unfolded() === atFirst ? "" : unfolded()});
+  const remember = () => address.set({unfolded: unfolded() === atFirst ? "" : unfolded()}, "graph");
 
   address.watch(() => {
     const wanted = new Set((address.get("unfolded") || atFirst).split("."));
@@ -14,7 +14,7 @@
     if (choice) choice.checked = true;
   });
 
-  graph.addEventListener("change", ({target}) => address.set({colour: target === choices[0] ? "" : target.value}));
+  graph.addEventListener("change", ({target}) => address.set({colour: target === choices[0] ? "" : target.value}, "graph"));
   graph.addEventListener("click", event => {
     const module = event.target.closest("summary")?.parentElement;
     if (!module) return;

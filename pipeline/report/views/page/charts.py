@@ -66,7 +66,8 @@ class Axis:
             margin = (high / low) ** 0.06 if high > low else 2
             return cls(f"{title}, log scale", low / margin, high * margin, True, unit)
         margin = 0.06 * (high - low or abs(high) or 1)
-        return cls(title, low - margin * (low != 0 or high == 0), high + margin, False, unit)
+        top = min(high + margin, 1) if unit == "%" and high <= 1 else high + margin
+        return cls(title, low - margin * (low != 0 or high == 0), top, False, unit)
 
     def percent(self, value: float) -> float:
         low, high, at = map(math.log if self.is_log else float, (self.low, self.high, value))

@@ -7,6 +7,8 @@ from typing import Any
 
 from pipeline.core.results import LAYER_GRAPH, Result, Row
 from pipeline.report.decisions.candidates import featured
+from pipeline.report.decisions.commands import with_layer_errors
+from pipeline.report.decisions.figures import first
 from pipeline.report.formats import cell, counted, group_name, model_label
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
 from pipeline.report.store.versions import has_index, versions
@@ -68,6 +70,7 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "tiles": tiles(report, model) if model else [],
         "layers": layers,
         "groups": groups,
+        "errors_command": _errors_command(report, model) if model else None,
         "layer_flags": flags,
         "all_flags": {flag for own in flags for flag in own},
         "finding_rows": {f: layer.number for layer in reversed(layers) for f in layer.findings},
@@ -85,6 +88,16 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "shown_summary": _shown_summary,
         "max_cells": _cells_for_each(report),
     }
+
+
+def _errors_command(report: Report, model: str) -> str | None:
+    """The command that adds each layer's error, for a run that scored only the outputs."""
+    scored = first(report, "quality", model)
+    if {"featuremap_similarity", "sensitivity"} & {*report.manifest.kinds.values()} or not scored:
+        return None
+    if scored.reference == model or scored.reference not in report.manifest.stages:
+        return None
+    return with_layer_errors(report, scored.stage, scored.reference or "", model)
 
 
 def _links(report: Report) -> list[tuple[str, str]]:

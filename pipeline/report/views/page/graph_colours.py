@@ -97,7 +97,7 @@ _CHOICES = (
      ("on the accelerator", "partly on the CPU", "on the CPU", "unsupported"), _placement,
      "Where each layer of {} would run."),
     (Source(None, "kernel"), "kernels", "Kernels",
-     ("integer kernel", "", "quantized, but run in float", "", "not quantized, or only moves data"),
+     ("integer kernel", "", "fell back to float", "", "meant to run in float, or only moves data"),
      _kernels,
      "The kernel that runs each layer of {} on this machine."),
 )  # fmt: skip

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
@@ -13,7 +14,7 @@ from pipeline.report.store.report import Report
 from pipeline.report.views.page import layers as join
 from pipeline.report.views.page.charts import Axis, Chart, Mark, Panel, Rows, Style, series_style
 from pipeline.report.views.page.layer_table import DEVICES
-from pipeline.report.views.page.layers import ByLayer, Layer, Source, gathered
+from pipeline.report.views.page.layers import ByLayer, Item, Layer, Source, gathered
 
 _CEILING_DB = 80.0  # a higher SQNR is float rounding, and would flatten the rest of the line
 _NAMED_TICKS, _NAME_CHARS, _LARGE_POINTS, _MARKED_POINTS, _BARS = 36, 16, 60, 250, 12
@@ -26,11 +27,17 @@ def error_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
     for stage_id, models in totals.items():
         so_far: list[Mark] = []
         alone: list[Mark] = []
+        broken = ""
         for position, (model, own) in enumerate(models.items()):
             reference = next(iter(own.values()))[0].reference
             style = series_style(position, f"{model} against {reference}")
-            so_far += _error_marks(own, style, is_alone=False)
-            alone += _error_marks(owns[stage_id].get(model, {}), style, is_alone=True)
+            values = _lowest(own, Layer.ends_with)
+            so_far += [*_lines(values, style), *_points(values, style)]
+            each = _lowest(owns[stage_id].get(model, {}), Layer.is_all_of)
+            alone += _points({it: db for it, db in each.items() if db < _CEILING_DB}, style)
+            if lost := [it.label for it, db in values.items() if db == -math.inf]:
+                broken += f"{model} gives NaN or infinity in {counted(len(lost), 'layer')}, "
+                broken += f"first in {lost[0]}. Such layers have no point. "
         if not (numbers := sorted({int(x) for mark in so_far + alone for x in mark.x})):
             continue
         title = "layer, by its number in the table"
@@ -46,10 +53,10 @@ def error_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             panels = [replace(it, x=replace(depth, title="")) for it in panels[:-1]] + [
                 replace(panels[-1], names=names)
             ]
-        caption = "The SQNR of each layer's output: higher is better. Values over 80 dB are drawn"
-        caption += " at 80, and a layer with no error has no point."
+        caption = f"{broken}The SQNR of each layer's output: higher is better. Values over 80 dB "
+        caption += "are drawn at 80, and a layer with no error has no point."
         if alone:
-            caption += " The lower panel shows the error that each layer adds by itself."
+            caption += " The lower panel shows each layer by itself, if it is under 80 dB."
         if len(numbers) > _MARKED_POINTS:
             caption += f" Only each model's lowest {_MARKED_POINTS} layers have points."
         is_stepwise = report.results[stage_id].summary.get("against") == "previous"
@@ -62,22 +69,31 @@ def _short(label: str) -> str:
     return label if len(label) <= _NAME_CHARS else f"…{label[1 - _NAME_CHARS :]}"
 
 
-def _error_marks(own: ByLayer, style: Style, is_alone: bool) -> Iterator[Mark]:
-    values = {}
-    for layer, items in own.items():
-        fitting = filter(layer.is_all_of if is_alone else layer.ends_with, items)
-        if known := [it.value for it in fitting if it.value is not None]:
-            values[layer] = min(known)
-    if len(values) > _LARGE_POINTS:
+def _lowest(own: ByLayer, fits: Callable[[Layer, Item], bool]) -> dict[Layer, float]:
+    """The SQNR of each layer's worst output. It is inf with no error, and -inf with a NaN."""
+    known = {
+        layer: [it.ranked for it in items if fits(layer, it) and it.ranked is not None]
+        for layer, items in own.items()
+    }
+    return {layer: min(values) for layer, values in known.items() if values}
+
+
+def _lines(values: dict[Layer, float], style: Style) -> Iterator[Mark]:
+    """The line stops at a layer whose SQNR is infinite, so that it suggests no value there."""
+    for is_finite, run in groupby(values.items(), lambda item: math.isfinite(item[1])):
+        heights = {layer.number: min(db, _CEILING_DB) for layer, db in run}
+        if is_finite:
+            yield Mark("line", list(heights), list(heights.values()), style)
+
+
+def _points(values: dict[Layer, float], style: Style) -> Iterator[Mark]:
+    finite = sorted((it for it in values if math.isfinite(values[it])), key=values.__getitem__)
+    if len(finite) > _LARGE_POINTS:
         style = replace(style, symbol="dot")
-    heights = {layer: min(value, _CEILING_DB) for layer, value in values.items()}
-    if values and not is_alone:  # one layer's own error does not lead to the next layer's
-        yield Mark("line", [layer.number for layer in heights], list(heights.values()), style)
-    # The lowest points come last, so that they are drawn on top.
-    for layer in sorted(values, key=values.__getitem__)[:_MARKED_POINTS][::-1]:
-        if not is_alone or values[layer] < _CEILING_DB:
-            tip = f"{layer.label}: {values[layer]:.1f} dB, {style.name}"
-            yield Mark("point", [layer.number], [heights[layer]], style, tip, layer.number)
+    for layer in finite[:_MARKED_POINTS][::-1]:  # the lowest come last, and are drawn on top
+        height = min(values[layer], _CEILING_DB)
+        tip = f"{layer.label}: {values[layer]:.1f} dB, {style.name}"
+        yield Mark("point", [layer.number], [height], style, tip, layer.number)
 
 
 def sensitivity_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
@@ -180,4 +196,5 @@ def partition_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
         caption += ", by an estimate" * result.summary.get("estimate", True)
         caption += ". The number on a bar is that of its partition."
         title = f"Partitions on {result.summary.get('target')}"
+        title += ", an example chip" * any(it.example for it in result.measurements)
         yield Chart("partitions", stage_id, title, caption, [lanes.panel(axis, labels, bars)], True)
