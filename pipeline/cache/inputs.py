@@ -17,6 +17,7 @@ from pipeline.cache.files import (
 )
 from pipeline.cache.samples import Samples
 from pipeline.cache.user_code import named_files
+from pipeline.core import caller_code, plugins
 from pipeline.models.base import QAT_WEIGHTS_FILE, Model
 
 MOST_DATA_FILE_BYTES = 2**31
@@ -32,6 +33,10 @@ def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any
     sources = source_files(content)
     hashes: dict[str, Any]
     try:
+        if factory and caller_code.stored_file(plugins.target_of(factory)):
+            raise NoFingerprintError(
+                "its code is in a notebook or a script, and has no stable hash"
+            )
         hashes = {"sha256": sha256([content, sorted(map(file_sha256, sources))])}
     except NoFingerprintError as error:
         hashes = {"sha256": None, "sha256_reason": str(error)}

@@ -31,7 +31,7 @@ def run(experiment: str, *overrides: str, config_dir: str | Path | None = None) 
 
     Each override is one argument of the command, such as `"data.path=x.npz"` or `"-m"`.
     `config_dir` is a folder of your own configs. Where an option takes a dotted path,
-    `__main__.NAME` names a function or a class of your notebook or script.
+    `__main__.NAME` names a function, a class or a torch model of your notebook or script.
 
     The run has its own process, which gets a copy of what you name and of the globals that it
     uses. Raises an `InputError` if the config is refused or a stage fails; in the second case its

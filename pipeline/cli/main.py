@@ -17,7 +17,7 @@ from pipeline.cli.exits import NEVER_BEGAN, REFUSED_OR_FAILED
 from pipeline.cli.help import help_text
 from pipeline.cli.refusal import note_refusal
 from pipeline.cli.sweep.launch import Plan, plan_sweep
-from pipeline.core import configs, redaction
+from pipeline.core import caller_code, configs, redaction
 from pipeline.core.configs.groups import find_file, without_suffix
 from pipeline.core.errors import InputError, RefusingParser, with_home
 from pipeline.core.interruption import INTERRUPTED
@@ -25,6 +25,7 @@ from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
 from pipeline.dag.output import safe_output
 from pipeline.models.device_names import AUTO
+from pipeline.report.store.manifest import FROM_PYTHON
 from pipeline.report.views import terminal
 
 
@@ -98,7 +99,8 @@ def _command(options: argparse.Namespace) -> list[str]:
     program = path.name if shutil.which(path.name) == str(path) else str(near)
     flags = {it: getattr(options, f"config_{it}") for it in ("dir", "path", "name")}
     given = [f"--config-{name}={value}" for name, value in flags.items() if value]
-    return [program, *["-m", "pipeline"] * (not is_script), *given]
+    start = [program, *["-m", "pipeline"] * (not is_script)]
+    return [*([FROM_PYTHON] if caller_code.request else start), *given]
 
 
 def _run(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -184,6 +185,10 @@ class LoadModel(Source):
     @staticmethod
     def _built(factory: Any, context: Context) -> Any:
         """Builds the model. If its key-value cache cannot be exported, fails before it loads."""
+        from torch import nn
+
+        if isinstance(named := plugins.function_of(factory), nn.Module):  # as `__main__.net` is
+            return copy.deepcopy(named)
         is_from_hub = plugins.target_of(factory) == "pipeline.models.hub.huggingface"
         if not (is_from_hub and gets_a_cache(context.stage_id, context)):
             return plugins.build(factory)

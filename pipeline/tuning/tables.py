@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,14 +67,11 @@ def trial_rows(trials: Trials) -> Iterator[Row]:
 def frontier_rows(
     trials: Trials, held_out: Mapping[Trial, Quality], chosen: Trial
 ) -> Iterator[Row]:
-    """A row for each trial that was scored on the held-out samples. A trial is on the frontier
-    unless another is both better and faster."""
-    points = {t: (q.noise, ms) for t, q in held_out.items() if (ms := t.timing.get("median_ms"))}
+    """A row for each trial that was scored on the held-out samples. A timed trial is on the
+    frontier unless another has less error and is at least as fast, beyond both their intervals."""
+    speeds = {it: _speedup_interval(it.timing) for it in held_out if it.timing.get("median_ms")}
     for trial, quality in held_out.items():
-        own = points.get(trial)
-        beats = (
-            own and it != own and it[0] <= own[0] and it[1] <= own[1] for it in points.values()
-        )
+        better = (low for it, (low, _) in speeds.items() if held_out[it].noise < quality.noise)
         yield {
             **_names(trials, trial),
             **quality.figures,
@@ -85,9 +83,17 @@ def frontier_rows(
             },
             **{key: trial.timing.get(key) for key in (*SPEEDS, "noise")},
             **{key: trial.facts[key] for key in SIZES},
-            "on_frontier": own is not None and not any(beats),
+            "on_frontier": max(better, default=0) < speeds[trial][1] if trial in speeds else None,
             "chosen": trial is chosen,
         }
+
+
+def _speedup_interval(timing: Row) -> tuple[float, float]:
+    """Trials are timed in several processes, so only their ratios to the float model compare."""
+    if timing.get("noise"):
+        return 0, math.inf
+    speedup = timing.get("speedup") or 1.0  # the float model has none
+    return timing.get("speedup_low") or speedup, timing.get("speedup_high") or speedup
 
 
 def _names(trials: Trials, trial: Trial) -> Row:

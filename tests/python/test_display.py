@@ -10,7 +10,7 @@ import pytest
 import pipeline.profiling
 import pipeline.runtimes
 import quantscope
-from pipeline.report.views.notebook import _as_call
+from pipeline.report.decisions.commands import as_call
 from tests.manual.pages import ROOT
 
 STORED = ROOT / "tests/report/stored/tiny/v0001"
@@ -71,7 +71,7 @@ def test_a_large_result_shows_briefly_and_escaped():
     ],
 )
 def test_the_next_step_is_code_for_a_cell(command, code):
-    assert _as_call(command) == code
+    assert as_call(command) == code
 
 
 def test_a_stored_report_opens_and_shows():

@@ -34,6 +34,8 @@ def run_mine(tmp_path, monkeypatch):
     (tmp_path / "configs/experiment/mine.yaml").write_text(MINE)
     np.save(tmp_path / "x.npy", np.ones((2, 3), np.float32))
 
+    monkeypatch.setattr(sys.modules["__main__"], "net", torch.nn.Identity(), raising=False)
+
     def run(analysis, *overrides):
         monkeypatch.setattr(sys.modules["__main__"], "analysis", analysis, raising=False)
         return quantscope.run("mine", *overrides, config_dir="configs")
@@ -56,9 +58,14 @@ def test_a_failed_stage_raises_with_its_report_and_the_caller_is_left_as_it_was(
 
     before = state()
     with pytest.raises(quantscope.InputError, match="own failed: SystemExit: enough") as caught:
-        run_mine(analysis, "fail_on=warning", "limits.min_sqnr_db=20")
+        run_mine(
+            analysis, "fail_on=warning", "limits.min_sqnr_db=20", "stages.net.factory=__main__.net"
+        )
 
     assert state() == before
+    folder = caught.value.report.path
+    assert "\nquantscope.run('mine', " in (folder / "report.md").read_text(encoding="utf-8")
+    assert json.loads((folder / "manifest.json").read_bytes())["inputs"]["net"]["sha256"] is None
     assert list(caught.value.report.results) == ["net", "samples"]
     assert [it.partition("=")[0] for it in caught.value.report.failed_gates] == ["min_sqnr_db"]
 

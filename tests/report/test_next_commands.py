@@ -12,9 +12,10 @@ from pipeline.report.decisions import commands
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.store.files import read_report
+from pipeline.report.views.digest import verdict
 from pipeline.report.views.render import write_pages
 from pipeline.report.views.summary_table import figure_grid
-from tests.report.made_up import made, scores, write, write_sweep
+from tests.report.made_up import in_memory, made, scores, timings, write, write_sweep
 
 pytestmark = pytest.mark.skipif(not shutil.which("sh"), reason="needs a shell")
 
@@ -51,6 +52,7 @@ def test_a_model_and_data_of_the_users_own_experiment_are_carried_to_tune(tmp_pa
         "scores": {"kind": "evaluate", "data": "samples"},
     }
     overrides = ["+experiment=mine", "~stages.split", "limits.model=onnx", "seed=7"]
+    overrides += ["profiler.stages=[split]"]
     loss = Objection(decision="check", reason="it lost some")
     report = report_of(tmp_path, overrides, {"stages": stages, "task": "binary"}, loss)
 
@@ -60,6 +62,7 @@ def test_a_model_and_data_of_the_users_own_experiment_are_carried_to_tune(tmp_pa
     assert (config["model"]["factory"], config["model"]["path"]) == (factory, AWKWARD)
     assert (config["data"]["path"], config["data"]["label"]) == (AWKWARD, "0")
     assert config["limits"]["model"] is None and "split" not in config["data"]
+    assert config["profiler"]["stages"] is None
 
 
 def test_a_findings_override_is_added_to_those_of_the_user(tmp_path, composed):
@@ -99,6 +102,12 @@ def test_only_the_example_ends_with_a_real_model(tmp_path):
 
     assert first.command == "quantscope +experiment=quantize model=resnet18 data=photos threads=1"
     assert own.command.split()[1:4] == overrides and "limits." in own.command
+
+
+def test_a_report_without_scores_is_headed_by_what_it_measured():
+    report = in_memory({"onnx": made("quantize"), "timing": timings()})
+
+    assert verdict(report).title == "Measured speed, but not quality"
 
 
 def test_every_view_has_the_file_and_the_command(tmp_path):

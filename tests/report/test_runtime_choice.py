@@ -77,11 +77,14 @@ def picks(run, second=None):
         ((2, 9, 3, 4), [("a", "float")]),
         ((8, 4.3, 6, 4), [("b", "int8"), ("a", "int8")]),  # 1.86 reaches 1.95, and 2 reaches 1.9
         ((8, 4.5, 6, 4), [("b", "int8")]),  # 1.78 reaches 1.87
-        ((8, 7.8, 20, 20), [("a", "int8"), ("a", "float")]),
+        ((7.8, 8, 20, 20), [("a", "int8"), ("a", "float")]),
     ],
 )
-def test_the_fastest_ships_and_overlapping_intervals_tie(ms, expected):
+def test_the_fastest_ships_and_the_smallest_leads_a_tie(ms, expected):
+    (choice,) = sweep([job("a"), job("b")], comparison(ms)).manifest.choices
+
     assert picks(comparison(ms)) == expected
+    assert choice.picked == "{1} on {0}".format(*expected[0]) and choice.reason.count(".onnx") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """`tune`, with its file checked in a plain session. The clock is replaced, so no test times."""
 
 import math
+from collections import defaultdict
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import onnx
 import pytest
@@ -13,7 +15,7 @@ from torch import nn
 import pipeline
 from pipeline.core.results import Result
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.tuning import search, trials
+from pipeline.tuning import search, tables, trials
 from pipeline.tuning.parts import divide
 from tests import faults, networks
 from tests.helpers import alarms, all_inputs, findings, row, rows, run_onnx, sqnr_db
@@ -203,6 +205,24 @@ def test_a_speed_goal_is_met_only_by_a_timing_that_shows_it(plain, doubt, clock)
     )
 
     assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("doubt", "stays"), [({}, False), ({"speedup_high": 1.3}, True), ({"noise": "busy"}, True)]
+)
+def test_a_trial_leaves_the_frontier_only_if_the_timing_shows_it(doubt, stays, monkeypatch):
+    monkeypatch.setattr(tables, "_names", lambda *_: {})
+    better, worse = (
+        Mock(timing={"median_ms": 1, **timing}, facts=defaultdict(int))
+        for timing in ({"speedup": 1.25, "speedup_low": 1.2}, {"speedup": 1.1, **doubt})
+    )
+    held_out = {
+        it: Mock(noise=n, figures={}, measurements=[]) for n, it in enumerate((better, worse))
+    }
+
+    found = tables.frontier_rows(None, held_out, better)
+
+    assert [it["on_frontier"] for it in found] == [True, stays]
 
 
 def test_a_goal_in_the_score_needs_labels_only_where_it_is_checked(module, masked):

@@ -7,7 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.analysis.comparison.layer_errors import Comparison
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
-from pipeline.analysis.kernels.mismatch import ROUNDING_DB, ROUNDING_STEPS, drift_findings
+from pipeline.analysis.kernels.mismatch import (
+    ROUNDING_DB,
+    ROUNDING_RMS_STEPS,
+    ROUNDING_STEPS,
+    drift_findings,
+)
 from pipeline.analysis.kernels.saturation import REMEDY
 from pipeline.analysis.on_purpose import FADED_DB, UNHARMED_DB, goes_by_gradients, least_db
 from pipeline.analysis.ranges.quantizer_concats import listed
@@ -21,7 +26,7 @@ from pipeline.quantize.recipe import Override, Recipe
 DEFAULT_LOCAL_SQNR_DB = 15.0
 DEFAULT_CHANNEL_SQNR_DB = 10.0
 DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0
-_ROUNDING_RMS_STEPS, _TIES_DB = 0.5, 60.0
+_TIES_DB = 60.0
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
 _HIDDEN_DB = 15.0  # a sample this far below the pooled SQNR is not just unlucky
 _MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
@@ -171,7 +176,7 @@ def _beyond_rounding(errors: TensorErrors, reads_floats: bool) -> str | None:
         # too. A layer may also quantize a float input internally, and then one tie that rounds the
         # other way moves a few outputs by several steps.
         is_float_noise = (local.sqnr_db or 0) > (_TIES_DB if reads_floats else 2 * ROUNDING_DB)
-        if (largest > ROUNDING_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
+        if (largest > ROUNDING_STEPS or typical > ROUNDING_RMS_STEPS) and not is_float_noise:
             return (
                 f"given the same input, its output is up to {largest:.0f} quantization steps off, "
                 "which is more than rounding explains"

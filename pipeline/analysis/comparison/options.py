@@ -59,7 +59,7 @@ class FeaturemapSimilarityOptions(_Comparison):
       `sqnr_db` is under 3. With `calibration: gradient`, these are only notes while every output
       keeps 15 dB.
     - A layer differs between two forms of one quantized model by over 2.5 quantization steps, by
-      over 0.5 steps RMS or, if its output is float, by an SQNR under 40 dB.
+      over 0.6 steps RMS or, if its output is float, by an SQNR under 40 dB.
     - Over 25% of an integer output differs.
     - A channel or a sample of a model output is under 6 dB, and far below the output as a whole.
       `thresholds: {local_channel_sqnr_db: null}` turns this check off too.

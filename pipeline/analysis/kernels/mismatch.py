@@ -36,7 +36,7 @@ DRIFT = (
 )
 # Output SQNRs. Under the second, drift could hide a fault.
 _NOTICEABLE_DB, _MAY_HIDE_DB = 30.0, 20.0
-_RMS_STEPS = 0.6  # ties in an average reach 0.5, and always rounding down gives 0.7
+ROUNDING_RMS_STEPS = 0.6  # ties in an average reach 0.5, and always rounding down gives 0.7
 _IN_HALF = 4  # how much more error is allowed where floats have 16 bits
 _LEVELS, _NEAR_ZERO, _PERTURBATION = 255, 1e-6, 2e-4
 _SAMPLES, _AT_ONCE = 8, 2
@@ -91,7 +91,9 @@ class _Sums:
         row.differing_share = self.differing / max(errors.count, 1)
         largest = (errors.max_abs_error or 0) - 2 * (self.perturbed.max_abs_error or 0)
         if self.scale or not self.step:
-            is_off = (errors.mse or 0) - (self.perturbed.mse or 0) > (_RMS_STEPS * step) ** 2
+            is_off = (errors.mse or 0) - (self.perturbed.mse or 0) > (
+                ROUNDING_RMS_STEPS * step
+            ) ** 2
         else:
             is_off = decibels(max(errors.noise - self.perturbed.noise, 0) / slack**2) < ROUNDING_DB
         row.mismatch = errors.state == "nonfinite" or is_off or largest > ROUNDING_STEPS * step

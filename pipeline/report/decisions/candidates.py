@@ -9,7 +9,7 @@ from pipeline.core.results import Finding, Objection, Row
 from pipeline.report.decisions import wording
 from pipeline.report.decisions.figures import Figures, figures_in, first, model_to_ship
 from pipeline.report.decisions.gates import broken_limit
-from pipeline.report.formats import counted
+from pipeline.report.formats import counted, size
 from pipeline.report.store.manifest import DECISIONS, Candidate, Decision
 from pipeline.report.store.report import STAGES_FOLDER, Report
 
@@ -124,7 +124,7 @@ def weigh(report: Report, model: str) -> tuple[Decision, str]:
 
 
 def figures_in_words(report: Report, model: str) -> Iterator[tuple[str, str]]:
-    """The model's quality, size and speed, as far as they were measured."""
+    """The model's quality, size, speed and memory, as far as they were measured."""
     if quality := evidence(report, model).quality:
         lead, *others = wording.quality_words(quality, brief=True) or [""]
         samples = quality.items[0].samples
@@ -135,6 +135,8 @@ def figures_in_words(report: Report, model: str) -> Iterator[tuple[str, str]]:
     if (timing := first(report, "speed", model)) and not timing.simulated:
         runtime = timing.conditions.get("runtime")
         yield "Speed", f"on {runtime}, " * bool(runtime) + wording.speed_words(timing)
+    if (memory := first(report, "memory", model)) and (peak := memory.value("default_peak_bytes")):
+        yield "Memory", f"{size(peak)} at its peak"
 
 
 def file_of(report: Report, model: str) -> str | None:

@@ -6,6 +6,7 @@ called a comparison. The first float model of that run is the baseline for all t
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from pipeline.core.results import Measurement, Row
@@ -148,7 +149,7 @@ def _fastest(
 ) -> tuple[list[Row], str | None, str]:
     """Returns the fastest rows that can ship, any noise in their timing, and a sentence on both.
 
-    A row ties with the fastest unless it was shown to be slower.
+    A row ties with the fastest unless it was shown to be slower. The smallest of those comes first.
     """
     timed = [it for it in rows if it["median_ms"]]
     fit = sorted((it for it in timed if it["decision"] == "ship"), key=lambda it: it["median_ms"])
@@ -167,8 +168,12 @@ def _fastest(
         is_near = any(best[key] >= SAME_SPEED * it[key] for key in times)
         if is_near or (it["common_speedup_high"] or 1) >= (best["common_speedup_low"] or 1):
             tied.setdefault(f"{it['file']} on {it['runtime']}", it)
-    text = f"On {host}, at batch {best['batch_size']}, ship {' or '.join(tied)}: "
-    if len(tied) > 1 or best is baseline:
+    pick, *others = sorted(tied.values(), key=lambda it: it["file_bytes"] or math.inf)
+    text = f"On {host}, at batch {best['batch_size']}, ship {pick['file']} on {pick['runtime']}: "
+    if others:
+        text += "it is the smallest of the fastest models that can ship. Its speed was not shown "
+        text += f"to differ from that of {' or '.join(map(_named, others))}"
+    elif best is baseline:
         text += "no other model that can ship was shown to be faster"
     elif noise:
         text += "both its median time and its fastest call are ahead"
@@ -180,8 +185,8 @@ def _fastest(
             text += f"; {_named(it)} took less time, but needs a check"
     left = dict.fromkeys(it["runtime"] for it in rows if not it["median_ms"])
     text += f". Not compared: {', '.join(left)}" * bool(left)
-    text += f". Confirm it on a quiet machine, since {noise}" * bool(noise)
-    return [*tied.values()], noise, f"{text}."
+    text += f". This is not certain, since {noise}" * bool(noise)
+    return [pick, *others], noise, f"{text}."
 
 
 def _named(row: Row) -> str:

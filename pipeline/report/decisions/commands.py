@@ -15,6 +15,7 @@ from pipeline.core.redaction import MASK
 from pipeline.core.results import Row
 from pipeline.report.formats import printable
 from pipeline.report.store.files import read_config, read_manifest
+from pipeline.report.store.manifest import FROM_PYTHON
 from pipeline.report.store.origins import stage_options
 from pipeline.report.store.report import Report
 
@@ -50,7 +51,7 @@ def in_experiment(report: Report, experiment: str, model: str | None, *changes: 
         return None
     # Overrides of a user's own root config, such as a stored one, do not apply to the built-in.
     has_root = _start(report) != _start(report, with_root=False)
-    dropped = ["experiment", "name", "stages", "models", "limits.model"]
+    dropped = ["experiment", "name", "stages", "models", "limits.model", "profiler"]
     added = [setting(k, config[k]) for k, it in _ROOT_DEFAULTS.items() if config.get(k, it) != it]
     for group, own in (("model", stage_options(config, source)), ("data", _data(report, config))):
         own = {key: it for key, it in own.items() if key not in _ROLE_OPTIONS and it is not None}
@@ -95,6 +96,18 @@ def with_layer_errors(report: Report, stage: str, *models: str) -> str:
     data = next((it for it in needs if kinds.get(it) == "load_data"), None)
     added = {"kind": "featuremap_similarity", "models": list(models), "data": data}
     return rerun(report, setting("++stages.lost_where", added))
+
+
+def as_call(command: str) -> str:
+    """A command that names an experiment, as a call of `run`. Any other is for a cell's shell."""
+    if command.startswith(f"{FROM_PYTHON}("):
+        return command
+    _, *words = shlex.split(command)
+    words = words[2:] if words[:2] == ["-m", "pipeline"] else words
+    for word in (it for it in words if it.startswith("+experiment=")):
+        arguments = [word.partition("=")[2], *(it for it in words if it != word)]
+        return f"{FROM_PYTHON}({', '.join(map(repr, arguments))})"
+    return f"!{command}"
 
 
 def setting(key: str, value: Any) -> str:
@@ -153,4 +166,6 @@ def _joined(start: Sequence[str], overrides: Sequence[str], changes: Sequence[st
     def variable(_: re.Match[str]) -> str:
         return f"${{oc.env:{SECRET_VARIABLE}_{next(numbers)}}}"
 
-    return printable(shlex.join([*start, *(re.sub(re.escape(MASK), variable, it) for it in words)]))
+    line = shlex.join([*start, *(re.sub(re.escape(MASK), variable, it) for it in words)])
+    # A run from Python gets a call, since a shell cannot reach the code of a notebook.
+    return printable(as_call(line) if start[0] == FROM_PYTHON else line)

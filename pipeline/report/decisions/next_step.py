@@ -47,10 +47,7 @@ _ALLOWED = {"neighbour_overlap": 0.1}  # a healthy int8 model loses this much th
 @dataclass(frozen=True)
 class Step:
     text: str
-    command: str | None = None  # quoted for a POSIX shell
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, (self.text, self.command)))
+    command: str | None = None  # quoted for a POSIX shell, or a call of `quantscope.run`
 
     def after(self, words: str) -> Step:
         return replace(self, text=f"{words} {self.text}")
@@ -74,8 +71,10 @@ def _step(report: Report, found: list[Topic]) -> Step | None:
         where = "Each job's page has its cause." if report.jobs else "run.log has the traceback."
         return _then_rerun(report, f"Fix the error above. {where}")
     if report.is_sweep:
-        is_settled = manifest.choices and all(it.is_settled for it in manifest.choices)
-        return None if is_settled else _remedy(report, alarms)
+        if not (manifest.choices and all(it.ship for it in manifest.choices)):
+            return _remedy(report, alarms)
+        again = Step("Confirm the choice on a quiet machine, or with fewer threads:", rerun(report))
+        return again if any(it.noise for it in manifest.choices) else None
     if gate := next((gate for gate in manifest.gates if not gate.passed), None):
         return _to_pass(report, gate, found)
     model = featured(report)

@@ -116,9 +116,9 @@ def _ratio_words(timing: Figures, name: str) -> str | None:
     if it is None or not it.value:
         return None
     if it.noise or not (it.low and it.high):
-        why = "the timing was noisy" if it.noise else "too few calls were timed"
-    else:
-        why = f"95% interval {it.low:.2f} to {it.high:.2f}"
+        why = "the timing was too noisy" if it.noise else "too few calls were timed"
+        return f"{why} to compare it with {it.reference}"
+    why = f"95% interval {it.low:.2f} to {it.high:.2f}"
     if not (verdict := shown_speed(timing, name)):
         return f"no difference in speed from {it.reference} was shown ({why})"
     slower = "slower, at " * (verdict == "slower")

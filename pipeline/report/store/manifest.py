@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from pipeline.core.results import Gate
 
 SCHEMA = 1
+FROM_PYTHON = "quantscope.run"  # the program in the `command` of a run that Python started
 RunStatus = Literal["running", "ok", "failed", "interrupted"]
 Decision = Literal["ship", "check", "reject"]
 DECISIONS = get_args(Decision)  # the best first
@@ -86,14 +87,14 @@ class Choice(BaseModel):
     )
     host: str | None  # where the comparison ran
     ship: list[Pick] = Field(
-        description="The fastest first. Several are a tie, and none means that no choice was made"
+        description="The choice, and then any that tie with it in speed. Empty if none was made"
     )
     noise: str | None = Field(None, description="Why the timing should be repeated")
     reason: str
 
     @property
     def picked(self) -> str:
-        return " or ".join(sorted(f"{it.model} on {it.runtime}" for it in self.ship))
+        return f"{self.ship[0].model} on {self.ship[0].runtime}" if self.ship else ""
 
     @property
     def is_settled(self) -> bool:

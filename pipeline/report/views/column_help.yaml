@@ -176,7 +176,7 @@ columns:
   node: The node's name in the runtime's graph
   noise: Why this timing cannot be trusted. Empty if no noise was seen
   nonfinite: Values left out because they are NaN or infinite, in either model
-  on_frontier: &frontier Whether the trial is on the Pareto frontier, so that no other is both better and faster
+  on_frontier: &frontier Whether no other trial was shown to have less error at the same or a higher speed. A noisy timing shows nothing
   on_target: Whether every layer stayed on the accelerator, with no more partitions than at the start
   op: The operator, or the type of the layer
   ops: The ONNX operators in this row

@@ -120,7 +120,11 @@ def _choice(choice: Choice) -> str:
 
 
 def _decisions(report: Report, models: dict[str, list[str]]) -> str:
-    parts: list[str] = []
+    runs, parts = report.runs.values(), list[str]()
+    known = {it.about for run in runs for it in figures_of(run) if it.main}
+    asked = " and ".join(it for it in ("speed", "memory") if it in known)
+    if asked and models["check"] and not (models["reject"] or "quality" in known):
+        return f"Measured {asked}, but not quality"  # "Check" would sound like a fault
     for decision, own in ((decision, own) for decision, own in models.items() if own):
         named = counted(len(own), "model") if report.jobs else ", ".join(own)
         parts.append(f"{decision if parts else decision.capitalize()} {named}")
@@ -129,7 +133,6 @@ def _decisions(report: Report, models: dict[str, list[str]]) -> str:
     ]
     if parts:
         return "; ".join(dict.fromkeys(parts))
-    runs = report.runs.values()
     if all(len(scores(run)) > 1 for run in runs):
         return "No quantized model was found"
     is_made = any(run.model(it) and run.models_read_by(it) for run in runs for it in run.results)

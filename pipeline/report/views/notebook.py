@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from pipeline.core.errors import with_home
 from pipeline.core.measurements import STANDARD
 from pipeline.core.results import SEVERITY_RANK, Result, Row
 from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.commands import as_call
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted
@@ -53,27 +53,16 @@ class Report:
 
     def _repr_html_(self) -> str:
         report, found = self._stored, topics(self._stored)
-        step = next_step(report, found)
         fields = {
             "report": report,
             "digest": digest,
             "choices": list(runtime_grids(report)),
             "figures": None if report.manifest.choices else figure_grid(report, True, True),
             "alarms": [it for it in found if it.is_alarm],
-            "step": step,
-            "code": step and step.command and _as_call(step.command),
+            "step": next_step(report, found),
+            "as_call": as_call,
         }
         return render("notebook.html", fields)
-
-
-def _as_call(command: str) -> str:
-    """A command that runs an experiment, as a call of `run`. Any other is for a cell's shell."""
-    _, *words = shlex.split(command)
-    words = words[2:] if words[:2] == ["-m", "pipeline"] else words
-    for word in (it for it in words if it.startswith("+experiment=")):
-        arguments = [word.partition("=")[2], *(it for it in words if it != word)]
-        return f"quantscope.run({', '.join(map(repr, arguments))})"
-    return f"!{command}"
 
 
 def result_html(result: Result) -> str:

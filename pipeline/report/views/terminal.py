@@ -74,19 +74,20 @@ def _print_report(
             _print_file(console, report, card.file)
     for choice, own in runtime_grids(report):
         print_grid(console, own)
-        sentence = printable(f"{choice.where}: " * bool(choice.where) + choice.reason)
-        console.print(
-            Text(sentence, "bold green" if choice.is_settled else "yellow"), soft_wrap=True
-        )
-        for pick in choice.ship:
+        console.print()
+        style = "bold green" if choice.is_settled else "bold yellow"
+        _print_labelled(console, f"{choice.where or 'Choice'}: ", choice.reason, style, _INDENT)
+        for pick in choice.ship[:1]:
             _print_file(console, report, pick.file)
     _print_tables(console, report, bool(cards), cut)
     console.print()
-    notes = [("Stayed float: ", it) for it in digest.float_notes(report) if cut < _Cut.BREAKDOWNS]
+    is_short = cut >= (_Cut.DETAILS if report.is_sweep else _Cut.BREAKDOWNS)
+    notes = [("Stayed float: ", it) for it in digest.float_notes(report) if not is_short]
     notes += [("Task: ", it) for it in digest.task_notes(report)]
     for name, text in (*notes, *(("Note: ", it) for it in digest.input_notes(report))):
         _print_labelled(console, name, text, indent=_INDENT)
-    _print_findings(console, report, 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN)
+    most = 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN
+    _print_findings(console, report, most, step.text if step else "")
     console.print(Text(privacy_notice(report) or "", style="yellow"), soft_wrap=True)
     if step:
         _print_labelled(console, "Next: ", step.text, indent=_INDENT)
@@ -189,17 +190,19 @@ def _print_remarks(console: Console, grid: Grid, column: int) -> None:
         console.print(Text.assemble((printable(where), "yellow"), printable(text)), soft_wrap=True)
 
 
-def _print_findings(console: Console, report: Report, most: int) -> None:
+def _print_findings(console: Console, report: Report, most: int, next_text: str) -> None:
     found = topics(report)
-    shown = [topic for topic in found if topic.is_alarm][:most]
+    # A choice of runtime has its own timing, and says itself whether that was noisy.
+    told = ["noisy_timing"] * any(it.noise for it in report.manifest.choices)
+    shown = [topic for topic in found if topic.is_alarm and topic.code not in told][:most]
     for topic in shown:
         where = f" [{topic.items[0].where}]" if topic.items[0].where else ""
         more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
         name, text = f"{topic.severity} {topic.code}", f"{where}: {topic.lead.message}{more}"
         _print_labelled(console, name, text, _STYLES[topic.severity], _INDENT)
-        if topic.remedy:
+        if topic.remedy not in next_text:
             _print_labelled(console, "  ", topic.remedy)
-    if left := found[len(shown) :]:
+    if left := [topic for topic in found if topic not in shown]:
         codes = printable(", ".join(dict.fromkeys(topic.code for topic in left)))
         rest = f"Also in the report: {counted(len(left), 'finding')} ({codes})."
         console.print(Text(rest, style="dim"))

@@ -1,6 +1,7 @@
 """Each output, channel and sample is judged on its own scale, and shares get intervals."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from scipy.stats import binomtest
 
 import pipeline
 from pipeline import evaluate
+from pipeline.analysis.comparison.findings import _beyond_rounding
 from pipeline.core.errors import InputError
+from pipeline.metrics.error_sums import ErrorSums
 from pipeline.metrics.intervals import drop_interval, share_interval
 from tests.helpers import row
 from tests.networks import Apply
@@ -224,3 +227,13 @@ def test_layers_are_compared_with_the_outputs_judged_as_the_task_does(task, blam
 
     assert codes(result).count("divergence") == blamed
     assert [it["output"] for it in result.tables["outputs"]] == ["scores", "state"]
+
+
+@pytest.mark.parametrize(("off", "is_fault"), [(26, False), (50, True)])
+def test_an_averages_ties_are_not_beyond_rounding(off, is_fault):
+    """Half the averages of two values are ties, and two rounding modes differ on about half of
+    those. Always rounding down is one step off in half of all values."""
+    local = ErrorSums()
+    local.add(torch.full((100,), 9.0), 9.0 + (torch.arange(100) < off))
+
+    assert bool(_beyond_rounding(SimpleNamespace(local=local, scale=1.0), False)) == is_fault

@@ -23,7 +23,7 @@ def runtime_charts(sweep: Report) -> Iterator[Chart]:
         figures = [(it.name, label(it.name), it.unit) for it in quality]
         figures += [("file_bytes", "size on disk, MB", "bytes")]
         figures += [("common_speedup", "speed against the baseline", "×")]
-        picked, lanes, panels = {(it.job, it.model) for it in choice.ship}, Rows(12), []
+        picked, lanes, panels = {(it.job, it.model) for it in choice.ship[:1]}, Rows(12), []
         for name, title, unit in figures:
             marks, labels = [], []
             for at, row in enumerate(rows):
