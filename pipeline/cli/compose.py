@@ -56,7 +56,8 @@ def compose_experiments(
                     values, references = config_values(_without_hydra(config), job, sources)
                 experiments.append(check(values, sources.own_folders, references))
                 model = example_data.own_model_on_group_digits(experiments[-1])
-                if model and not _has_chosen_data(sources, job):
+                is_told = unknown_keys and chosen("data.path", job)  # to add data=custom
+                if model and not is_told and not _has_chosen_data(sources, job):
                     problems.append(example_data.refusal(model))
             except ConfigError as error:
                 problems += error.problems

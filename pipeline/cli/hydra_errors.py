@@ -50,7 +50,9 @@ def unknown_key(key: str, config: DictConfig) -> str:
     if key == "models":
         return "models: this experiment takes no list of models. Use +experiment=compare."
     if key in ("model.path", "data.path"):
-        return f"{key}: the chosen entry reads no file. Add {key.partition('.')[0]}=custom."
+        return f"{key}: is only read for your own files. Add {key.partition('.')[0]}=custom."
+    if key == "model.name":
+        return f"{key}: to say where the model comes from, add model=timm or model=huggingface."
     node: Any = config
     parts = key.split(".")
     while len(parts) > 1 and isinstance(node.get(parts[0]), DictConfig):
@@ -74,10 +76,7 @@ def reworded(error: BaseException, folders: Sequence[Path]) -> str:
         return f"an override, a reference or a `defaults` list {limits.TOO_DEEP}"
     text = str(error).strip()
     if isinstance(error, OverrideParseException):
-        is_list = error.override.partition("=")[2].startswith("[")
-        example = "key=['é (1).onnx',b.onnx]" if is_list else "key='a, b'"
-        advice = f'Put a value with special characters in inner quotes: "{example}".'
-        return f"cannot read the override {error.override:.200}. {advice}"
+        return f"cannot read the argument '{error.override:.200}'. {_syntax(error.override)}"
     if text.startswith("Could not override 'experiment'"):
         return "an experiment is added with a plus: +experiment=NAME"
     if text.startswith("Ambiguous value"):
@@ -90,22 +89,37 @@ def reworded(error: BaseException, folders: Sequence[Path]) -> str:
     return f"{' '.join(lines[:4])}{detail}"
 
 
+def _syntax(argument: str) -> str:
+    """Says how to write an argument that Hydra could not parse."""
+    _, equals, value = argument.partition("=")
+    if not equals or value.count("[") > value.count("]"):  # the shell may have split it at a space
+        return (
+            "Each argument is KEY=VALUE, as in +experiment=quantize. If it has a space, put it in "
+            "quotes: 'data.path=my photos'. See --help."
+        )
+    example = "key=['é (1).onnx',b.onnx]" if value.startswith("[") else "key='a, b'"
+    return f'Put a value with special characters in inner quotes: "{example}".'
+
+
 def _missing(error: MissingConfigException, folders: Sequence[Path]) -> str:
     group, _, name = str(error.missing_cfg_file).partition("/")
     if group == "hydra" and name.startswith("launcher/"):
         return _missing_launcher(name.removeprefix("launcher/"), error.options or [])
     if group not in GROUPS:
         return str(error).strip().splitlines()[0]
-    if Path(name).is_file():
+    if Path(name).is_file() or (group == "data" and Path(name).is_dir()):
         if group in ("model", "data") and not name.lower().endswith((".yaml", ".yml")):
-            return f"no {group} '{name}'. For a file, write {group}=custom {group}.path={name}"
+            return f"no {group} '{name}'. For a path, write {group}=custom {group}.path={name}"
         return (
             f"{group}= takes a name, not a path. Put {name} into DIR/{group}/, and write "
             f"--config-dir DIR {'+' * (group == 'experiment')}{group}={Path(name).stem}"
         )
     if group in FILE_GROUPS and name.lower().endswith((".yaml", ".yml")):
         return f"{group}: no such file: {name}"
-    return f"no {group} '{name}'. {did_you_mean(name, configs.group_options(group, folders))}"
+    hint = did_you_mean(name, configs.group_options(group, folders))
+    if group == "model":
+        hint += f" For a hub's model, write model=timm or model=huggingface, and model.name={name}"
+    return f"no {group} '{name}'. {hint}"
 
 
 def _missing_launcher(name: str, installed: Sequence[str]) -> str:

@@ -377,7 +377,7 @@ class ExportOnnx(Maker):
         return {} if is_shared else dict(context.runtime)
 
     def why_not_cached(self, context: Context) -> str | None:
-        return "it is quick to export again" if self._tries_a_cache(context) else None
+        return "it would take too much disk space" if self._tries_a_cache(context) else None
 
     def _tries_a_cache(self, context: Context) -> bool:
         from pipeline.quantize.decoder_export import is_decoder

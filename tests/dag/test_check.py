@@ -205,6 +205,11 @@ def test_a_fault_in_a_groups_entry_is_listed_once_under_the_key_that_was_typed()
         (["+experiment=check", "model=custom"], "model: needs a `factory` or a `path`"),
         (["+experiment=check", "device=cpu,cuda"], "Add -m"),
         (["+experiment=check", "name=a (b)"], "inner quotes"),
+        (["+experiment=check", "name=my", "photos"], "has a space"),
+        (["+experiment=compare", "models=[a.onnx,", "b.onnx]"], "has a space"),
+        (["+experiment=check", "model=resnet50"], "model.name=resnet50"),
+        (["+experiment=check", "model.name=resnet50"], "add model=timm"),
+        (["+experiment=check", "data=/"], "data=custom data.path=/"),
         (["+experiment=check", "name=${nothing}"], "'nothing' not found"),
     ],
 )
