@@ -7,10 +7,11 @@ import pytest
 from pipeline.core.results import Measurement, Result
 from pipeline.report.store.files import read_report
 from pipeline.report.views.page.charts import Axis, Mark, Panel
-from pipeline.report.views.page.layer_charts import error_charts
+from pipeline.report.views.page.layer_charts import error_charts, sensitivity_charts
 from pipeline.report.views.page.layers import joined_layers
 from pipeline.report.views.page.model_charts import frontier_charts, latency_charts
-from tests.report.made_up import FORMAT_1, drift, in_memory, latency, timing
+from pipeline.report.views.page.runtime_charts import job_charts
+from tests.report.made_up import FORMAT_1, drift, in_memory, latency, timing, timings, write_sweep
 
 
 def labels(axis):
@@ -71,6 +72,26 @@ def test_the_error_chart_names_a_layer_with_nan_and_draws_nothing_there():
     assert [(it.x, it.y) for it in marks if it.shape == "line"] == [([1], [40]), ([3, 4], [20, 10])]
     assert {it.layer for it in marks if it.shape == "point"} == {1, 3, 4}
     assert "NaN or infinity in 1 layer, first in b." in chart.caption
+
+
+def test_a_sensitivity_from_some_of_the_samples_is_marked_as_an_estimate():
+    row = {"model": "onnx", "layer": "fc", "part": "both", "exact": True, "samples": 16}
+    tables = {"layers": [row | {"sqnr_db": 30.0, "error_share": 1.0}]}
+    for samples, text in ((16, "30.0 dB"), (48, "≈30.0 dB")):
+        blame = Result(kind="sensitivity", summary={"samples": samples}, tables=tables)
+        report = in_memory({"blame": blame})
+
+        (chart,) = sensitivity_charts(report, joined_layers(report))
+
+        assert chart.panels[0].rows == [("fc", text)]
+
+
+def test_a_sweeps_jobs_are_compared_by_the_time_of_one_sample(tmp_path):
+    jobs = {f"batch={n}": {"timing": timings(2.0, 4.0, batch_size=n)} for n in (1, 8)}
+
+    (chart,) = job_charts(read_report(write_sweep(tmp_path, jobs)))
+
+    assert sorted(it.x[1] for it in chart.marks) == [0.25, 0.5, 2, 4]
 
 
 def test_a_box_holds_the_middle_half_of_the_calls():

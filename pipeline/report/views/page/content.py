@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.results import LAYER_GRAPH, Result, Row
 from pipeline.report.decisions.candidates import featured
 from pipeline.report.decisions.commands import with_layer_errors
 from pipeline.report.decisions.figures import first
-from pipeline.report.formats import cell, counted, group_name, model_label
+from pipeline.report.formats import group_name
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
 from pipeline.report.store.versions import has_index, versions
 from pipeline.report.views.page import kl_charts, layer_charts, model_charts, stage_graph
@@ -18,9 +17,8 @@ from pipeline.report.views.page.layer_table import column_groups, row_flags
 from pipeline.report.views.page.layers import Layer, joined_layers
 from pipeline.report.views.page.layout import can_lay_out
 from pipeline.report.views.page.model_graph import model_graph
-from pipeline.report.views.page.runtime_charts import runtime_charts
+from pipeline.report.views.page.runtime_charts import job_charts, runtime_charts
 from pipeline.report.views.page.tiles import tiles
-from pipeline.report.views.summary_table import SWEEP, sweep_table
 from pipeline.report.views.templating import render
 
 _PAGE_BYTES = 14_000_000
@@ -28,14 +26,6 @@ _DETAILS_START = '<script type="text/plain" id="layer-details">'
 _STAGE_CELLS = 40_000  # in all the stages' raw tables together. More would slow the page down
 _ROWS_AT_ONCE = 300  # how many layers the table shows before the reader asks for all
 _MOST_EVIDENCE = 100  # how many findings are listed under one cause
-
-
-@dataclass(frozen=True)
-class JobBar:
-    job: int
-    label: str
-    text: str
-    share: float
 
 
 def page_text(report: Report, shared: dict[str, Any]) -> str:
@@ -52,7 +42,7 @@ def page_text(report: Report, shared: dict[str, Any]) -> str:
 def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
     model = featured(report)
     charts = [
-        *runtime_charts(report),
+        *(runtime_charts if report.manifest.choices else job_charts)(report),
         *kl_charts.map_charts(report),
         *kl_charts.size_charts(report),
         *layer_charts.error_charts(report, layers),
@@ -79,7 +69,6 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "most_evidence": _MOST_EVIDENCE,
         "charts": charts,
         "model_graph": model_graph(report, layers, model),
-        "job_bars": [] if report.manifest.choices else _job_bars(report),
         "lacks_layout": not can_lay_out()
         and any(LAYER_GRAPH in it.tables for it in report.results.values()),
         "graph": stage_graph.stage_graph(report.manifest),
@@ -142,23 +131,3 @@ def _cells_for_each(report: Report) -> int:
             return share
         left -= size
     return _STAGE_CELLS
-
-
-def _job_bars(report: Report) -> list[JobBar]:
-    """The time per sample of each job in a sweep, so that batch sizes can be compared."""
-    rows = sweep_table(report).tables[SWEEP] if report.is_sweep else []
-    timed = [
-        (r, r["median_ms"] / r["batch_size"]) for r in rows if r["median_ms"] and r["batch_size"]
-    ]
-    longest = max((ms for _, ms in timed), default=0) or 1
-    return [
-        JobBar(
-            row["job"],
-            model_label(row),
-            f"{cell('sample_ms', ms)} ms · {row['device']}, batch {row['batch_size']}, "
-            + counted(row["threads"], "thread")
-            + ", noisy" * bool(row["noise"]),
-            ms / longest,
-        )
-        for row, ms in timed
-    ]

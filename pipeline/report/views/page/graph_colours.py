@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.core.results import Measurement
-from pipeline.report.formats import cell, figure_text
+from pipeline.report.formats import cell
 from pipeline.report.store.report import Report
 from pipeline.report.views.page import layers as join
+from pipeline.report.views.page.layer_table import whole_layer, worst_cell
 from pipeline.report.views.page.layers import ByLayer, Layer, Source, gathered
 
 _DB_STEPS, _KL_STEPS, _SHARE_STEPS = (40, 30, 20), (1e-4, 1e-3, 1e-2), (0.02, 0.05, 0.15)
@@ -39,14 +40,12 @@ class Colouring:
 
 
 def _worst(layers: list[list[Measurement]]) -> Shade | None:
-    every = [it for own in layers for it in own if it.ranked is not None]
-    if not every:
+    """Shows what the table of layers shows, for the worst of the layers."""
+    worst, is_db = worst_cell([it for own in layers for it in own]), layers[0][0].unit == "dB"
+    if (value := worst.order) is None:
         return None
-    it = min(every, key=lambda it: (it.ranked or 0) * (1 if it.higher_is_better else -1))
-    value = it.ranked or 0
-    passed = (value < n for n in _DB_STEPS) if it.unit == "dB" else (value >= n for n in _KL_STEPS)
-    text = figure_text(value, it.unit) if math.isinf(value) or it.unit else cell("kl", value)
-    return Shade(sum(passed), "≈" * it.estimated + text)
+    passed = (value < n for n in _DB_STEPS) if is_db else (value >= n for n in _KL_STEPS)
+    return Shade(sum(passed), worst.text + " dB" * (is_db and math.isfinite(value)))
 
 
 def _time(layers: list[list[dict[str, Any]]]) -> Shade:
@@ -88,7 +87,8 @@ _CHOICES = (
      "The SQNR of each layer's output in {}, with all the error before it." + _WORST),
     (Source(None, "sensitivity_kl"), "sensitivity", "Sensitivity", _KL_LEGEND, _worst,
      "The KL divergence " + _SENSITIVITY),
-    (Source(None, "sensitivity_db"), "sensitivity", "Sensitivity", _DB_LEGEND, _worst,
+    (Source(None, "sensitivity_db"), "sensitivity", "Sensitivity", _DB_LEGEND,
+     lambda layers: _worst([*map(whole_layer, layers)]),
      "The SQNR " + _SENSITIVITY),
     (join.TIMES, "time", "Time", ("under 2%", "2 to 5%", "5 to 15%", "15% or more"), _time,
      "Each layer's time in {} under a profiler, and its share. A module shows the sum. A kernel "

@@ -114,10 +114,13 @@ def sensitivity_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
                 tip = f"{layer.label}: {share:.1%}, {style.name}"
                 bars.append(Mark("bar", (0, share), rows.band(at), style, tip, layer.number))
             axis = Axis.spanning("share of the output's error", bars[0].x, unit="%")
-            labels = [(it.label, "≈" * (not row["exact"]) + _alone(row)) for it, row in top]
+            samples = report.results[stage_id].summary.get("samples") or 0
+            labels = [(it.label, _alone(row, samples)) for it, row in top]
             caption = f"{_some(len(top), len(own))} that add most error to the output. "
             caption += "On the right is the output's " + ("KL" if "kl" in top[0][1] else "SQNR")
-            caption += " with only that layer quantized."
+            caption += " with only that layer quantized"
+            used = top[0][1].get("samples")
+            caption += f", on {counted(used, 'sample')}." if used else "."
             panel = rows.panel(axis, labels, bars, [layer.number for layer, _ in top])
             yield Chart("sensitivity", stage_id, f"Sensitivity of {model}", caption, [panel])
 
@@ -129,9 +132,12 @@ def _ranked_rows(rows: list[Row]) -> list[Row]:
     return [row | {key: row[own] for key, own in ranked.items() if own in row} for row in whole]
 
 
-def _alone(row: Row) -> str:
-    kl = row.get("kl") or row.get("predicted_kl")
-    return cell("kl", kl) if kl else f"{cell('sqnr_db', row['sqnr_db'])} dB"
+def _alone(row: Row, samples: int) -> str:
+    """As in the table of layers, an SQNR from only some of the samples counts as an estimate."""
+    if kl := row.get("kl") or row.get("predicted_kl"):
+        return "≈" * (not row["exact"]) + cell("kl", kl)
+    is_estimate = not row["exact"] or row.get("samples", samples) < samples
+    return f"{'≈' * is_estimate}{cell('sqnr_db', row['sqnr_db'])} dB"
 
 
 def _some(shown: int, count: int) -> str:

@@ -28,7 +28,8 @@ _MEANINGS = {
     "Own": "SQNR of this layer alone, when both models give it the same input. A low figure "
     "shows where the error starts.",
     "Sensitivity, dB": "SQNR of the model's output with only this layer quantized. The lowest "
-    "figure marks the most sensitive layer. ≈ marks an estimate from gradients.",
+    "figure marks the most sensitive layer. ≈ marks an estimate, which comes from gradients or "
+    "from only some of the samples.",
     "KL alone": "The model's KL divergence with only this layer quantized. The highest figure "
     "marks the most sensitive layer. ≈ marks an estimate from gradients.",
     "Scale": "The step size of the quantizer at the layer's output. 'in' marks the quantizer at "
@@ -93,7 +94,7 @@ def column_groups(report: Report, layers: list[Layer]) -> list[Group]:
     is_estimate = any(it.summary.get("estimate", True) for it in placed)
     groups = [
         *_error_groups(report, layers),
-        ranking("Sensitivity, dB", "sensitivity_db", _sensitivity),
+        ranking("Sensitivity, dB", "sensitivity_db", lambda _, it: worst_cell(whole_layer(it))),
         ranking("KL alone", "sensitivity_kl", _worst),
         group("Scale", made or list(scales.values()) or columns(join.ERRORS, _scale)[-1:]),
         group("Kernel", columns(Source(None, "kernel"), _kernel), "text"),
@@ -166,7 +167,7 @@ def _error_groups(report: Report, layers: list[Layer]) -> Iterator[Group]:
         suffix = ", dB" + f" ({stage})" * (len(whole if is_whole else stepwise) > 1)
         reference = next(iter(next(iter(models.values())).values()))[0].reference
         own = _columns(
-            layers, {stage: models}, lambda at, items: _worst(at, [*filter(at.ends_with, items)])
+            layers, {stage: models}, lambda at, items: worst_cell([*filter(at.ends_with, items)])
         )
         if is_whole:
             title, meaning = f"Against {reference}", _MEANINGS["Against"].format(reference)
@@ -196,7 +197,12 @@ def _samples(report: Report, stages: dict[str, dict[str, ByLayer]]) -> str:
     return f"{known[0]} to " * (len(known) > 1) + counted(known[-1], "sample") if known else ""
 
 
-def _worst(layer: Layer, items: list[Measurement]) -> Cell:
+def whole_layer(items: list[Measurement]) -> list[Measurement]:
+    """A layer's sensitivity as a whole, without that of only its weights or its activations."""
+    return [it for it in items if it.part in ("", "kernel")] or items
+
+
+def worst_cell(items: list[Measurement]) -> Cell:
     """The cell for the worst of a layer's measurements, if it has several outputs or parts."""
     known = (it for it in items if it.ranked is not None)
     it = min(
@@ -216,14 +222,14 @@ def _worst(layer: Layer, items: list[Measurement]) -> Cell:
 
 def _own(layer: Layer, items: list[Measurement]) -> Cell:
     if whole := [it for it in items if layer.is_all_of(it)]:
-        return _worst(layer, whole)
+        return worst_cell(whole)
     return Cell(
         hint="This model does not fuse these layers. Open the row to see each layer's error"
     )
 
 
-def _sensitivity(layer: Layer, items: list[Measurement]) -> Cell:
-    return _worst(layer, [it for it in items if it.part in ("", "kernel")] or items)
+def _worst(layer: Layer, items: list[Measurement]) -> Cell:
+    return worst_cell(items)
 
 
 def _kernel(layer: Layer, items: list[Measurement]) -> Cell:

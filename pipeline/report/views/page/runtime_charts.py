@@ -1,13 +1,14 @@
-"""The chart that a sweep over runtimes ends with."""
+"""The charts of a sweep: of its runtimes if it compares any, and otherwise of its jobs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from pipeline.report.decisions.choice import contenders, leading_scores
-from pipeline.report.formats import figure_text, label
+from pipeline.report.formats import cell, counted, figure_text, label, model_label
 from pipeline.report.store.report import Report
 from pipeline.report.views.page.charts import COLOURS, GREY, Axis, Chart, Mark, Rows, Style
+from pipeline.report.views.summary_table import SWEEP, sweep_table
 
 _SHIP, _OTHER = Style("to ship", COLOURS[2]), Style("others", GREY)
 _INTERVAL = Style("95% interval of the speed-up", COLOURS[3])
@@ -42,3 +43,18 @@ def runtime_charts(sweep: Report) -> Iterator[Chart]:
             panels.append(lanes.panel(axis, labels, marks))
         caption = "Each model's quality, size and speed on each runtime."
         yield Chart("runtimes", choice.where, "Runtimes", caption, panels, is_wide=True)
+
+
+def job_charts(sweep: Report) -> Iterator[Chart]:
+    rows = sweep_table(sweep).tables[SWEEP] if sweep.is_sweep else []
+    lanes, marks, labels = Rows(), [], []
+    for at, row in enumerate(it for it in rows if it["median_ms"] and it["batch_size"]):
+        ms, threads = row["median_ms"] / row["batch_size"], counted(row["threads"], "thread")
+        name = f"{row['device']}, batch {row['batch_size']}, {threads}: {model_label(row)}"
+        text = f"{cell('sample_ms', ms)} ms" + ", noisy" * bool(row["noise"])
+        labels.append((f"{name} in job {row['job']}", text))
+        marks.append(Mark("bar", (0, ms), lanes.band(at)))
+    if marks:
+        panel = lanes.panel(Axis.spanning("ms", (x for it in marks for x in it.x)), labels, marks)
+        caption = "The median time of a batch, divided by the batch size."
+        yield Chart("jobs", "", "Time for one sample", caption, [panel], is_wide=True)
