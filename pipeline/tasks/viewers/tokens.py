@@ -36,4 +36,4 @@ class WorstTokens(Viewer):
             for name, answer in ((self.reference, reference), (self.model, own)):
                 chance, top = answer.output[row, at].float().softmax(-1).max(-1)
                 lines.append(line(f"{name}: {text([int(top)])!r} at {chance:.0%}"))
-            yield Panel(title=f"KL {kl[at]:.2f}", lines=lines)
+            yield Panel(title=f"KL {kl[at]:.3g}", lines=lines)
