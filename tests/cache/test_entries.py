@@ -74,7 +74,7 @@ def test_a_profiled_stage_really_runs(project):
 
     run = project.run({"profiler": {"kind": "cpu_memory", "stages": ["float"]}})
 
-    assert run.status() == "ok" and "profiler" in run.reason()
+    assert run.status() == "ok" and "profiled" in run.reason()
 
 
 def test_an_entry_over_the_limit_is_not_kept_and_costs_no_other(project):

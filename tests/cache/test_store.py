@@ -166,7 +166,7 @@ def test_a_folder_that_is_not_there_is_refused(tmp_path, capsys):
     assert main(["clear", str(tmp_path / "typo")]) == 1
     assert re.search("typo .*not a folder", capsys.readouterr().err)
     assert main(["list", "~no-such-user"]) == 1
-    assert re.search("~no-such-user .*home", capsys.readouterr().err)
+    assert re.search("~no-such-user .*no such user", capsys.readouterr().err)
 
 
 def test_a_waiter_goes_on_once_the_holder_is_killed_and_its_remains_are_swept(store, monkeypatch):

@@ -221,7 +221,7 @@ def test_a_full_disk_ends_the_run_with_its_cause(planted, file, statuses, lab):
 
 
 def test_a_manifest_that_cannot_be_closed_reads_as_interrupted(lab):
-    code, said = lab.start(planted=("full_disk_from", "manifest.json", 5, True)).end()
+    code, said = lab.start(planted=("full_disk_from", "manifest.json", 6, True)).end()
 
     report = store.read_report(lab.report)
     assert (code, report.manifest.status) == (1, "interrupted")

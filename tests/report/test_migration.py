@@ -111,8 +111,9 @@ def test_findings_get_their_group_call_and_cause(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", [FORMAT_1, DECIDED])
-def test_it_is_compared_with_a_new_report_and_starts_its_trend(folder, tmp_path):
+@pytest.mark.parametrize(("folder", "interval"), [(FORMAT_1, ""), (DECIDED, " (98.7% to 100.0%)")])
+def test_it_is_compared_with_a_new_report_and_starts_its_trend(folder, interval, tmp_path):
+    """The interval is Wilson's for 448 of 449. The older report stores none."""
     old, new = (shutil.copytree(folder, tmp_path / "mine" / it) for it in ("v0001", "v0002"))
     row = stored(folder, "scores", "scores")
     shared = {"model": "onnx", "reference": "float", "about": "quality", "unit": "fraction"}
@@ -123,7 +124,7 @@ def test_it_is_compared_with_a_new_report_and_starts_its_trend(folder, tmp_path)
     write_index(tmp_path)
 
     assert (moves[0].figure, moves[0].new - moves[0].old) == ("accuracy", pytest.approx(-0.1))
-    trend = f'aria-label="accuracy: {row["accuracy"]:.1%}, {accuracy.value:.1%}"'
+    trend = f'aria-label="accuracy: {row["accuracy"]:.1%}{interval}, {accuracy.value:.1%}"'
     assert trend in (tmp_path / "index.html").read_text(encoding="utf-8")
     assert main(["render", str(old)]) == 0
 
