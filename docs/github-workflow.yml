@@ -41,10 +41,8 @@ jobs:
 
       - name: Install
         id: install
-        # The CPU build of torch saves gigabytes. Add the packages that your model needs here.
-        run: |
-          pip install 'torch<2.17' --index-url https://download.pytorch.org/whl/cpu
-          pip install "$QUANTSCOPE"
+        # Add the packages that your model needs. Installing torch's CPU build first saves gigabytes.
+        run: pip install "$QUANTSCOPE"
 
       - name: Check the pull request against the limits
         run: |
