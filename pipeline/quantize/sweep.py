@@ -115,7 +115,8 @@ class Sweep:
     def _forward(self, folder: Path) -> None:
         sim, wanted = self._sim, {name for names in self._reads for name in names}
         last = [name for op in sim.ops for name in op.writes if name in wanted][-1:]
-        for number in progress.track(range(len(self._batches)), "running", len(self._batches)):
+        count = len(self._batches)
+        for number in progress.track(range(count), "running the float model", count):
 
             def watch(name: Name, value: Any, number: int = number) -> Any:
                 if name in wanted:
