@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TextColumn, TimeElapsedColumn
@@ -15,7 +15,7 @@ from rich.table import Column
 from rich.text import Text
 
 from pipeline.core import progress
-from pipeline.report.formats import printable
+from pipeline.report.formats import counted, printable
 from pipeline.report.store.manifest import StageRecord
 
 _STYLES = {"ok": "green", "cached": "green", "failed": "bold red", "skipped": "yellow"}
@@ -111,10 +111,13 @@ class Display:
         with bar, progress.listening(update):
             yield
 
-    def ended(self, stage_id: str, record: StageRecord) -> None:
+    def ended(self, stage_id: str, record: StageRecord, value: Any) -> None:
         detail = f": {printable(record.reason)}" if record.reason else f" in {record.seconds:.1f} s"
         if record.cache_reason and not record.reason:
             detail += f"; {printable(record.cache_reason)}"
+        if record.kind == "load_data" and record.succeeded:  # wrong data shows before the long wait
+            labels = "with" if value.labelled else "without"
+            detail += f"; {counted(value.samples, 'sample')}, {labels} labels"
         line = Text.assemble(
             f"{self._label(stage_id)} ", (record.status, _STYLES[record.status]), detail
         )

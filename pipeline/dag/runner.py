@@ -148,7 +148,7 @@ class _Run:
                     record = self._run_in_turn(stage_id)
             self._log.scrub()
             self._writer.add_stage(stage_id, record)
-            self._display.ended(stage_id, record)
+            self._display.ended(stage_id, record, self._values.get(stage_id))
             if self._writer.fault:
                 return
             self._log.require_written()

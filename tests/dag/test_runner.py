@@ -224,6 +224,7 @@ def test_what_libraries_print_goes_to_the_log(run, capfd):
         assert words in log
         assert words not in screen
     assert "[2/2] net     ok in " in screen
+    assert " samples, with" in screen
 
 
 @pytest.mark.slow
