@@ -281,7 +281,7 @@ def _shared_host(stage_id: str, company: set[int]) -> Finding:
     return Finding(
         code="shared_host",
         severity="warning",
-        message=f"another run was working on this host while {stage_id} was timing "
+        message=f"another run was working on this host during the stage {stage_id!r} "
         f"(process {', '.join(map(str, sorted(company)))}), so the times may be too high",
         advice=f"Time it again when that run is over, or let both wait with {WAIT_VARIABLE}=inf.",
     )
