@@ -355,7 +355,7 @@ def test_two_class_folders_give_a_model_of_ten_classes_no_accuracy(tmp_path):
     data = pipeline.load_data(tmp_path, preprocess={"size": 8})
     module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10))
 
-    with pytest.raises(pipeline.InputError, match=r"score.* 2 folders"):
+    with pytest.raises(pipeline.InputError, match=r"score.* 2 class folders"):
         pipeline.tune(module, data, max_accuracy_drop=0.01, max_seconds=1e-6)
 
 
