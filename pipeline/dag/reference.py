@@ -180,7 +180,7 @@ def _target_section() -> Iterator[str]:
     yield "### Rules"
     yield _about(Rule)
     yield _table(("key", *_OPTION_HEADER[1:]), _rows(Rule))
-    facts = ((f"`{name}`", it.kind, it.label) for name, it in sorted(FACTS.items()))
+    facts = ((f"`{name}`", it.kind or "any", it.label) for name, it in sorted(FACTS.items()))
     yield _table(("fact", "is", "meaning"), facts)
 
 

@@ -46,10 +46,10 @@ class WorstSamples:
                 index, figures = own.indices[row], (it.figures or {}) | {"sqnr_db": sqnr_db}
                 new[row] = _Kept((*order, -index), index, figures)
         self._kept = heapq.nlargest(_KEPT, [*self._kept, *new.values()])
-        for row, it in new.items():
+        for row, kept in new.items():
             # Drawn now, since a batch's outputs can be too large to keep.
-            if self._with_content and it >= self._kept[-1]:
-                it.panels = list(self._viewer.panels(own, reference, row))
+            if self._with_content and kept >= self._kept[-1]:
+                kept.panels = list(self._viewer.panels(own, reference, row))
 
     def rows(self) -> Iterator[Row]:
         names = {"model": self._viewer.model, "reference": self._viewer.reference}

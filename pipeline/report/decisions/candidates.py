@@ -111,7 +111,7 @@ def weigh(report: Report, model: str) -> tuple[Decision, str]:
     gains = (
         [f"{sizes.ratio:.1f}× smaller"] if sizes and sizes.ratio >= wording.NOTABLE_RATIO else []
     )
-    gains += ["faster"] * (speed == "faster")
+    gains = ["faster"] * (speed == "faster") + gains  # first, or the ratio would seem to cover it
     against = [f"{it.message} ({it.code})" for it in found.findings]
     against += [*(it.reason for it in found.objections), *_gaps(report, model, found)]
     against += ["it was not shown to be smaller or faster"] * (not gains)
