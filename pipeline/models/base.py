@@ -437,3 +437,9 @@ def along(per_channel: Tensor, values: Tensor, axis: int) -> Tensor:
     """A vector reshaped to broadcast along one axis of `values`."""
     axis %= max(values.ndim, 1)
     return per_channel.reshape([-1 if position == axis else 1 for position in range(values.ndim)])
+
+
+def qat_weights_files(model: Path) -> tuple[Path, Path]:
+    """Where a model's QAT weights may be. They are saved under its own name, so that models can
+    share a folder. The second place serves a model whose file was renamed."""
+    return model.with_suffix(Path(QAT_WEIGHTS_FILE).suffix), model.with_name(QAT_WEIGHTS_FILE)

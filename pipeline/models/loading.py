@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pipeline.core.errors import InputError, with_home
-from pipeline.models.base import QAT_WEIGHTS_FILE, Model, Provenance
+from pipeline.models.base import Model, Provenance, qat_weights_files
 from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.archive import NeedsTrustError, read_program, read_safetensors
@@ -119,9 +119,9 @@ def _graph(program: ExportedProgram, provenance: str | None) -> GraphModel:
 
 def _read_qat_weights(beside: Path, provenance: Provenance, trusted: bool) -> GraphModel | None:
     """The fine-tuned float weights that were saved with a QAT model, if they are still there."""
-    path = beside.with_name(QAT_WEIGHTS_FILE)
+    path = next(filter(Path.is_file, qat_weights_files(beside)), None)
     wanted = provenance.precision == "quantized" and provenance.tuned_weights_id
-    if not wanted or not path.is_file():
+    if not wanted or path is None:
         return None
     read = read_program if zipfile.is_zipfile(path) else read_safetensors  # format 1 is a .pt2
     try:

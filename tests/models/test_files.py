@@ -112,3 +112,18 @@ def test_inputs_under_other_names_that_fit_either_way_are_refused():
 
     with pytest.raises(pipeline.InputError, match=r"data\.inputs=\[FIRST"):
         pipeline.load_model(Difference()).run(batch)
+
+
+def test_qat_models_in_one_folder_keep_their_own_float_weights(tuned, forms, tmp_path):
+    first = tuned.onnx.save(tmp_path / "first.onnx")
+    tuned.onnx.with_qat_weights(forms.fused).save(tmp_path / "second.onnx")
+
+    found = pipeline.load_model(first).qat_weights()
+
+    assert found.provenance.tuned_weights_id == tuned.onnx.provenance.tuned_weights_id
+
+
+def test_a_renamed_qat_model_still_finds_its_float_weights(tuned, tmp_path):
+    renamed = tuned.onnx.save(tmp_path).rename(tmp_path / "mine.onnx")
+
+    assert pipeline.load_model(renamed).qat_weights() is not None

@@ -96,7 +96,7 @@ def test_saving_over_qat_weights_leaves_those_of_other_stages(models, files):
     others = files["onnx"].with_name("model.float_weights")
     before = others.read_bytes()
 
-    models["fused"].save_as_qat_weights(files["int8"].parent)
+    models["fused"].save_as_qat_weights(files["int8"])
 
     assert others.read_bytes() == before
 

@@ -20,13 +20,13 @@ from pipeline.core.native_writes import unfailing_file
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import (
     PROVENANCE_ENTRY,
-    QAT_WEIGHTS_FILE,
     Model,
     Precision,
     Provenance,
     Trace,
     Weight,
     is_half,
+    qat_weights_files,
 )
 from pipeline.models.exported import ExportedModel, Filling
 from pipeline.models.graph import nodes
@@ -197,15 +197,15 @@ class GraphModel(ExportedModel):
     def save(self, folder: Path | str) -> Path:
         path = self._file_to_save(folder, ".pt2")
         if self.provenance.precision == "quantized" and self._qat_weights is not None:
-            self._qat_weights.save_as_qat_weights(path.parent)
+            self._qat_weights.save_as_qat_weights(path)
         return self.write(path)
 
     def provenance_json(self) -> str:
         return self.provenance.to_json(self.size_bytes())
 
-    def save_as_qat_weights(self, folder: Path) -> None:
-        """Saves this float model as the QAT weights that go beside a quantized model."""
-        write_safetensors(self.program(), self.provenance_json(), folder / QAT_WEIGHTS_FILE)
+    def save_as_qat_weights(self, beside: Path) -> None:
+        """Saves this float model as the QAT weights that go beside a quantized model's file."""
+        write_safetensors(self.program(), self.provenance_json(), qat_weights_files(beside)[0])
 
     def write(self, path: Path, notes: Mapping[str, str] | None = None) -> Path:
         extra_files = {PROVENANCE_ENTRY: self.provenance_json(), **(notes or {})}

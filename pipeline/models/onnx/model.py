@@ -317,7 +317,7 @@ class OnnxModel(ExportedModel):
         """Saves into a folder, or to a path that ends in `suffix`. Returns the file's path."""
         path = self._file_to_save(folder, self.suffix)
         if self._qat_weights is not None:
-            self._qat_weights.save_as_qat_weights(path.parent)
+            self._qat_weights.save_as_qat_weights(path)
         return self.file.write(path)
 
     @cached_property

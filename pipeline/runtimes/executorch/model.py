@@ -218,7 +218,7 @@ class PteModel(PteFile):
     def save(self, folder: Path | str) -> Path:
         path = super().save(folder)
         if isinstance(tuned := self.qat_weights(), GraphModel):
-            tuned.save_as_qat_weights(path.parent)
+            tuned.save_as_qat_weights(path)
         facts = json.dumps({"sha256": super().content(), "notes": self.lowered.notes})
         self.graph.write(path.with_name(path.name + GRAPH_SUFFIX), {_PROGRAM_ENTRY: facts})
         return path
