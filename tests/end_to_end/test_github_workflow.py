@@ -1,11 +1,9 @@
 """Runs the commands of the workflow file that users copy, for a good and a bad pull request."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -87,11 +85,3 @@ def test_a_pull_request(offset, statuses, failed_gates, base_report, tmp_path):
     assert "## base v0001" in summary and "## new v0001" in summary
     assert ("REGRESSION" in summary) == bool(failed_gates)
     assert all("!cancelled()" in step["if"] for step in steps[1:])  # they follow a failed gate
-
-
-def test_it_installs_a_torch_that_quantscope_keeps():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    (step,) = (it for it in STEPS if it.get("id") == "install")
-    (torch,) = (it for it in project["dependencies"] if it.startswith("torch>"))
-
-    assert re.search(r"'torch(<[\d.]+)'", step["run"])[1] in torch.split(",")

@@ -44,7 +44,7 @@ def test_it_ends_with_every_file_measured_against_one_baseline(workplace):
     (choice,) = manifest["choices"]  # which it is, and whether there is one, is up to the machine
     assert (len(manifest["jobs"]), choice["jobs"]) == (3, [0, 1, 2])
     assert sorted(it.name for it in (folder / "jobs").glob("[0-9]")) == ["0", "1", "2"]
-    assert choice["reason"] in done.stdout
+    assert choice["reason"] in " ".join(done.stdout.split())
     assert sum(line.startswith("job  runtime") for line in done.stdout.splitlines()) == 1
     for number, runtime in enumerate(RUNTIMES):
         packages = workplace.read(f"{REPORT}/jobs/{number}/manifest.json")["environment"][

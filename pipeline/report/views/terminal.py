@@ -87,7 +87,7 @@ def _print_report(
     for name, text in (*notes, *(("Note: ", it) for it in digest.input_notes(report))):
         _print_labelled(console, name, text, indent=_INDENT)
     most = 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN
-    _print_findings(console, report, most, step.text if step else "")
+    _print_findings(console, report, most)
     console.print(Text(privacy_notice(report) or "", style="yellow"), soft_wrap=True)
     if step:
         _print_labelled(console, "Next: ", step.text, indent=_INDENT)
@@ -190,7 +190,7 @@ def _print_remarks(console: Console, grid: Grid, column: int) -> None:
         console.print(Text.assemble((printable(where), "yellow"), printable(text)), soft_wrap=True)
 
 
-def _print_findings(console: Console, report: Report, most: int, next_text: str) -> None:
+def _print_findings(console: Console, report: Report, most: int) -> None:
     found = topics(report)
     # A choice of runtime has its own timing, and says itself whether that was noisy.
     told = ["noisy_timing"] * any(it.noise for it in report.manifest.choices)
@@ -200,7 +200,7 @@ def _print_findings(console: Console, report: Report, most: int, next_text: str)
         more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
         name, text = f"{topic.severity} {topic.code}", f"{where}: {topic.lead.message}{more}"
         _print_labelled(console, name, text, _STYLES[topic.severity], _INDENT)
-        if topic.remedy not in next_text:
+        if topic.remedy:
             _print_labelled(console, "  ", topic.remedy)
     if left := [topic for topic in found if topic not in shown]:
         codes = printable(", ".join(dict.fromkeys(topic.code for topic in left)))
