@@ -18,7 +18,8 @@ from pipeline.cache.files import (
 from pipeline.cache.samples import Samples
 from pipeline.cache.user_code import named_files
 from pipeline.core import caller_code, plugins
-from pipeline.models.base import Model, qat_weights_files
+from pipeline.models.base import Model
+from pipeline.models.qat_weights import find_qat_weights
 
 MOST_DATA_FILE_BYTES = 2**31
 MOST_DATA_FILES = 10_000
@@ -28,7 +29,7 @@ _MODEL_SHA256_VERSION = 2  # raise it when the same model gets another hash
 def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any]:
     files = [*filter(None, [path]), *model.side_files, *named_files(factory)]
     if path is not None and model.provenance.precision == "quantized" and model.qat_weights():
-        files += [*filter(Path.is_file, qat_weights_files(path))][:1]
+        files += filter(None, [find_qat_weights(path)])
     content = model.content()
     sources = source_files(content)
     hashes: dict[str, Any]

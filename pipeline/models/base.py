@@ -39,7 +39,6 @@ Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
 PROVENANCE_ENTRY = "quantscope.json"  # the name of the provenance inside a saved .pt2
-QAT_WEIGHTS_FILE = "model.float_weights"  # safetensors, named so that it is not taken for the model
 
 # With this many bytes and the most digests that are saved, the chance of a false match among a
 # million other samples is 1 in 30,000.
@@ -437,9 +436,3 @@ def along(per_channel: Tensor, values: Tensor, axis: int) -> Tensor:
     """A vector reshaped to broadcast along one axis of `values`."""
     axis %= max(values.ndim, 1)
     return per_channel.reshape([-1 if position == axis else 1 for position in range(values.ndim)])
-
-
-def qat_weights_files(model: Path) -> tuple[Path, Path]:
-    """Where a model's QAT weights may be. They are saved under its own name, so that models can
-    share a folder. The second place serves a model whose file was renamed."""
-    return model.with_suffix(Path(QAT_WEIGHTS_FILE).suffix), model.with_name(QAT_WEIGHTS_FILE)

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pipeline.core.errors import InputError, with_home
-from pipeline.models.base import Model, Provenance, qat_weights_files
+from pipeline.models.base import Model, Provenance
 from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.archive import NeedsTrustError, read_program, read_safetensors
@@ -25,6 +25,7 @@ from pipeline.models.graph.program import adopt_module, is_exported_graph, modul
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.qat_weights import find_qat_weights
 from pipeline.models.runtime_names import RUNTIME_OF_SUFFIX, built_in, runtime_of
 from pipeline.models.shared_weights import whole_bytes
 
@@ -119,7 +120,7 @@ def _graph(program: ExportedProgram, provenance: str | None) -> GraphModel:
 
 def _read_qat_weights(beside: Path, provenance: Provenance, trusted: bool) -> GraphModel | None:
     """The fine-tuned float weights that were saved with a QAT model, if they are still there."""
-    path = next(filter(Path.is_file, qat_weights_files(beside)), None)
+    path = find_qat_weights(beside)
     wanted = provenance.precision == "quantized" and provenance.tuned_weights_id
     if not wanted or path is None:
         return None

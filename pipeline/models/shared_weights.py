@@ -22,7 +22,8 @@ import safetensors
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import raw_bytes
-from pipeline.models.base import PROVENANCE_ENTRY, QAT_WEIGHTS_FILE
+from pipeline.models.base import PROVENANCE_ENTRY
+from pipeline.models.qat_weights import QAT_WEIGHTS_FILE
 from pipeline.report.store.atomic import partial_file
 
 LEAST_BYTES = 2**18  # smaller tensors stay in place, so a small model's files are complete

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind
+from pipeline.models.layer_graph import WEIGHTED, Key, Kind
 from pipeline.quantize.blocks import SMALLEST_BLOCK, BlockScheme, matrix_of
 from pipeline.quantize.operators import JOINS, UNARY, data_inputs
 from pipeline.quantize.recipe import Activations, LayerRecipe, Override, Recipe, Weights
@@ -132,7 +132,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             can = op in inner and data.issuperset(inputs)
             can &= bool(conv) or not rounded.keys().isdisjoint(inputs)
             # If a reader asks for equalisation, a float multiplication must precede the quantizer.
-            readers = (it for it in sim.consumers(_result_of(sim, op)) if it.product)
+            readers = (it for it in sim.consumers(sim.result_of(op)) if it.product)
             asks = any(recipe.for_layer(it.covers).activations.strength for it in readers)
             can &= op.type == "Add" or not asks
         else:
@@ -154,7 +154,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         for origin, *carriers in origins:
             claims[origin].append(_Claim(op, own, carriers=tuple(carriers)))
             axes[origin] = axes.get(origin) or axis
-        result = _result_of(sim, op)
+        result = sim.result_of(op)
         if not own.activations.dynamic:
             claims[result].append(_Claim(op, own, writes=True))
             axes[result] = axis
@@ -297,14 +297,6 @@ def _shared(sim: QuantSim, schemes: dict[Op, BlockScheme]) -> list[BlockLayer]:
         BlockLayer(tuple(ops), max(map(schemes.__getitem__, ops[::-1]), key=lambda it: it.bits))
         for ops in found
     ]
-
-
-def _result_of(sim: QuantSim, op: Op) -> Name:
-    """The op's output, after its bias and any fused activation."""
-    bias = sim.bias_of(op) if op.operands else None
-    name = (sim.readers[bias][0] if bias else op).writes[0]
-    reader = sim.sole_reader(name)
-    return reader.writes[0] if reader and reader.kind in ACTIVATIONS else name
 
 
 def _quantizers_of(

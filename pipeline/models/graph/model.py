@@ -26,7 +26,6 @@ from pipeline.models.base import (
     Trace,
     Weight,
     is_half,
-    qat_weights_files,
 )
 from pipeline.models.exported import ExportedModel, Filling
 from pipeline.models.graph import nodes
@@ -45,6 +44,7 @@ from pipeline.models.graph.taps import ScopedInterpreter, Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
+from pipeline.models.qat_weights import qat_weights_path
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu
@@ -205,7 +205,7 @@ class GraphModel(ExportedModel):
 
     def save_as_qat_weights(self, beside: Path) -> None:
         """Saves this float model as the QAT weights that go beside a quantized model's file."""
-        write_safetensors(self.program(), self.provenance_json(), qat_weights_files(beside)[0])
+        write_safetensors(self.program(), self.provenance_json(), qat_weights_path(beside))
 
     def write(self, path: Path, notes: Mapping[str, str] | None = None) -> Path:
         extra_files = {PROVENANCE_ENTRY: self.provenance_json(), **(notes or {})}

@@ -247,16 +247,18 @@ class QuantSim:
         if self.support.float_results and op.kind is Kind.LINEAR:
             last = self.readers[bias][0] if (bias := self.bias_of(op)) else op
             return last.writes[0] not in self.outputs.values()
-        if op.kind is Kind.CONV and self._is_max_pooled(op.writes[0]):
+        reader = self.sole_reader(self.result_of(op)) if op.kind is Kind.CONV else None
+        if reader and reader.type == "MaxPool":
             # Quantizing before the pool gives the same result, and the pool runs on bytes.
             return True
         return (op.type != "MatMul" or bool(op.operands)) and self.rounds_output_of(op.kind)
 
-    def _is_max_pooled(self, name: Name) -> bool:
+    def result_of(self, op: Op) -> Name:
+        """The op's output, after its bias and any fused activation."""
+        bias = self.bias_of(op) if op.operands else None
+        name = (self.readers[bias][0] if bias else op).writes[0]
         reader = self.sole_reader(name)
-        if reader and reader.kind in ACTIVATIONS:
-            reader = self.sole_reader(reader.writes[0])
-        return bool(reader and reader.type == "MaxPool")
+        return reader.writes[0] if reader and reader.kind in ACTIVATIONS else name
 
     def rounds_output_of(self, kind: Kind) -> bool:
         return kind not in self.support.float_outputs

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Span, Text
 
-from pipeline.report.decisions.next_step import Step, next_step
+from pipeline.report.decisions.next_step import next_step
+from pipeline.report.decisions.steps import Step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import NOT_MEASURED, Grid, counted, printable
 from pipeline.report.store.files import Report
